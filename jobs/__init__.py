@@ -1,0 +1,1 @@
+"""Entry points and Ray workers: the only code that knows Ray and Hydra."""

@@ -1,0 +1,1 @@
+"""Sources, shard plans and collation."""

@@ -1,0 +1,1 @@
+"""Per-sample gradients: the graph walk, the rules, the reducers, chunking."""
