@@ -1,0 +1,111 @@
+"""Paths and URIs: where a file lives, and how to name it without its credentials."""
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+from gradmill.errors import Refusal
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
+_ARROW_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
+_URI = re.compile(r"[A-Za-z][\w+.:-]*://")
+_QUERY = re.compile(r"\?[\w.-]+=.*$")  # a lone `?` is a glob's wildcard
+# People paste secret keys with their slashes unescaped. Azure's `container@account` holds no secret.
+_PASSWORD = re.compile(r"(?<=://)(?P<user>[^\s/@:]*):(?!\d+/)(?P<password>[^\s@]*)@")
+_BARE_TOKEN = re.compile(r"(https?://)[^\s/@]+@")
+_SECRET_NAME = (
+    r"(?:[\w.-]*(?:secret|password|passwd|credential|signature|access[_-]?key|api[_-]?key|account[_-]?key)[\w.-]*"
+    r"|(?:[\w.-]*(?:auth|access|session|security|api|sas|hf)[_-]?)?token|sig)"
+)
+_SECRET_OPTION = re.compile(rf"(?<=[?&])(?:{_SECRET_NAME}|key)=[^\s&'\"]*&?", re.IGNORECASE)
+_SECRET_KEY = re.compile(rf"{_SECRET_NAME}|storage_options", re.IGNORECASE)
+
+Location = str | os.PathLike[str]
+
+
+def is_uri(location: Location) -> bool:
+    return _URI.match(os.fspath(location)) is not None
+
+
+def absolute(location: Location) -> str:
+    """The same place, named so that it means the same in any working directory."""
+    text = os.fspath(location)
+    return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def join(location: Location, *names: str) -> str:
+    """A path beneath a folder. A URI keeps its options, such as `?endpoint_override=`, at the end."""
+    base, query = _split_query(os.fspath(location))
+    return "/".join([base.rstrip("/"), *names]) + query
+
+
+def resolve(location: Location) -> "tuple[FileSystem, str]":
+    """The file system that holds a path or URI, and the path within it. Wildcards pass through."""
+    from pyarrow import fs
+
+    text = absolute(location)
+    if not is_uri(text):
+        return fs.LocalFileSystem(), text
+    scheme, _, rest = text.partition("://")
+    if scheme == "file":
+        return fs.LocalFileSystem(), os.path.abspath(unquote(rest.removeprefix("localhost")))
+    try:
+        filesystem, path = _open_arrow(text) if scheme in _ARROW_SCHEMES else _open_fsspec(text)
+    except (ValueError, OSError, ImportError, NotImplementedError) as error:
+        # The cause is dropped because its text may quote the URI whole.
+        raise Refusal(redact(f"Cannot open {text}: {error}")) from None
+    return filesystem, path.rstrip("/")
+
+
+def redact(text: str) -> str:
+    """The text with the credentials of any URI in it left out. The URI still works with those of the environment."""
+    if "://" not in text:
+        return text
+    text = _BARE_TOKEN.sub(r"\1", _PASSWORD.sub("", text))
+    text, removed = _SECRET_OPTION.subn("", text)
+    return re.sub(r"[?&](?=$|[\s'\"])", "", text) if removed else text
+
+
+def redact_config(value: Any) -> Any:
+    """A copy of nested settings without credentials, whether in URIs or under keys such as `token`."""
+    if isinstance(value, dict):
+        return {
+            key: "<redacted>"
+            if isinstance(item, str | dict) and _SECRET_KEY.fullmatch(str(key))
+            else redact_config(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redact_config(item) for item in value]
+    return redact(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
+def _split_query(text: str) -> tuple[str, str]:
+    match = _QUERY.search(text) if is_uri(text) else None
+    return (text[: match.start()], match.group()) if match else (text, "")
+
+
+def _open_arrow(uri: str) -> "tuple[FileSystem, str]":
+    from pyarrow import fs
+
+    base, query = _split_query(uri)
+    base = _PASSWORD.sub(lambda found: f"{found['user']}:{quote(found['password'], safe='%')}@", base)
+    scheme, _, rest = base.partition("://")
+    authority, _, path = rest.partition("/")
+    filesystem, inner = fs.FileSystem.from_uri(f"{scheme}://{authority}/{quote(path, safe='/%')}{query}")
+    return filesystem, inner
+
+
+def _open_fsspec(uri: str) -> "tuple[FileSystem, str]":
+    from pyarrow import fs
+
+    try:
+        from fsspec.core import url_to_fs
+    except ImportError:
+        raise ImportError("this kind of URI needs fsspec: pip install fsspec") from None
+    # Listings must be fresh: other processes write to the same folder.
+    filesystem, path = url_to_fs(uri.removeprefix("fsspec+"), use_listings_cache=False)
+    return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
