@@ -1,0 +1,2 @@
+# Ray starts and stops with the command, on this machine.
+address: null

@@ -1,0 +1,91 @@
+"""The `gradmill` command: picks a subcommand, and turns errors and signals into exit codes."""
+
+import logging
+import signal
+import sys
+import traceback
+from importlib import import_module
+
+from gradmill import __version__
+from gradmill.errors import GradmillError, Refusal, suggest
+
+# Each is the module `gradmill.jobs.<name>`, with a `main(argv)`. It is imported only when it runs.
+COMMANDS = {
+    "extract": "write the per-sample gradients of a model to Parquet",
+    "plan": "list what `extract` would do: parameters, rows, shards and the output's size",
+    "check": "compare a few samples' gradients with finite differences",
+    "score": "value the samples of a finished run",
+    "value": "extract a training set and a query set, then score",
+    "status": "show a run's progress and failures, also while it runs",
+    "verify": "check every part of a run against its manifest",
+}
+_COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS.items())
+USAGE = f"""\
+usage: gradmill COMMAND [CONFIG] [key=value ...] [--multirun] [--cfg job]
+       gradmill status RUN [--json]
+       gradmill verify RUN
+
+Exact per-sample gradients of any PyTorch model, as Parquet tables.
+
+commands:
+{_COMMAND_LINES}
+
+CONFIG is a YAML file, or the name of a packaged one; with none, the digits example runs.
+Exit codes: 0 done; 1 failed or interrupted, and the same command resumes; 2 refused before any work;
+75 another run holds the output folder."""
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(USAGE)
+        return 0
+    if argv[0] in ("-V", "--version"):
+        print(f"gradmill {__version__}")
+        return 0
+
+    from gradmill.jobs import cluster
+
+    logger = logging.getLogger("gradmill")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    # A scheduler's SIGTERM stops a run as Ctrl-C does. SIGINT is named because background jobs start with it ignored.
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return _run(argv[0], argv[1:])
+    finally:
+        for number in handlers:
+            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+        cluster.disconnect()
+        for number, previous in handlers.items():
+            signal.signal(number, previous or signal.SIG_DFL)
+        logger.removeHandler(handler)
+
+
+def _run(command: str, argv: list[str]) -> int:
+    try:
+        if command not in COMMANDS:
+            raise Refusal(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+        import_module(f"gradmill.jobs.{command}").main(argv)
+    except GradmillError as error:
+        report(f"gradmill: {error}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        report("gradmill: Interrupted. What is finished is kept, and the same command resumes.")
+        return 1
+    except Exception:
+        report(traceback.format_exc())
+        return 1
+    return 0
+
+
+def report(message: str) -> None:
+    from gradmill.uris import redact
+
+    print(redact(message), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

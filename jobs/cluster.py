@@ -1,0 +1,115 @@
+"""The connection to Ray: an existing cluster, or an embedded one that talks to loopback alone.
+
+It opens on first use and lasts until the command ends, so the stages of one command share it.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradmill.errors import Refusal, RunFailed
+
+# Ray reads these when it is imported. The second binds it to 127.0.0.1, on Linux too.
+LOOPBACK_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie below it, and a socket's path has at most 103 bytes on macOS
+
+_connection = contextlib.ExitStack()
+_connected_to: list[str | None] = []
+
+
+def resolve_address(address: str | None) -> str | None:
+    """None stands for the embedded Ray. A job submitted through Ray's Jobs API uses the cluster it runs on."""
+    return address or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None)
+
+
+def connect(address: str | None) -> None:
+    if _connected_to == [address]:
+        return
+    disconnect()
+    try:
+        if address is None:
+            _connection.enter_context(_embedded())
+        else:
+            _connection.enter_context(_joined(address))
+    except BaseException:
+        disconnect()
+        raise
+    _connected_to.append(address)
+    atexit.register(disconnect)  # now, so that it runs before Ray's own exit handler
+
+
+def disconnect() -> None:
+    _connected_to.clear()
+    _connection.close()
+
+
+def head_environment(home: Path) -> dict[str, str]:
+    """For starting a head node. It probes cloud metadata addresses, unless its HOME holds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {**os.environ, **LOOPBACK_ONLY, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextlib.contextmanager
+def _embedded() -> Iterator[None]:
+    # The token keeps the machine's other users from running code through Ray's ports.
+    os.environ.update(LOOPBACK_ONLY)
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER - len("/gm-12345678")
+    home = Path(tempfile.mkdtemp(prefix="gm-", dir=None if short else "/tmp"))
+    tuning = {"RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "gradmill.jobs.head", str(home)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=tuning | head_environment(home),
+        text=True,
+        start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops things in order
+    ) as head:
+        assert head.stdin and head.stdout
+        try:
+            import ray  # noqa: F401 - while the head starts
+
+            printed = []
+            for line in head.stdout:
+                if line.startswith("address="):
+                    break
+                printed.append(line)
+            else:
+                raise RunFailed(f"The embedded Ray did not start:\n{''.join(printed[-10:])}")
+            with _joined(line.strip().removeprefix("address=")):
+                yield
+        finally:
+            head.stdin.close()
+            head.wait()
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"Could not join the Ray cluster at cluster.address={address}: {error}\n"
+            "Check the address, or leave it out to use the embedded Ray."
+        ) from None
+    finally:
+        with contextlib.suppress(ValueError):  # off the main thread, Ray has not replaced it either
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        ray.shutdown()
