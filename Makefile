@@ -1,0 +1,75 @@
+# make extract CONF=my.yaml ARGS="key=value" is `gradmill extract my.yaml key=value`, in an environment built on first use.
+# From another folder: make -f path/to/Makefile extract.
+
+ROOT := $(patsubst %/,%,$(dir $(lastword $(MAKEFILE_LIST))))
+PYTHON ?= python3
+VENV ?= $(ROOT)/.venv
+BENCH_VENV ?= $(VENV)-bench
+# Where test-install keeps its clean environments: outside the checkout.
+INSTALLS ?= $(or $(TMPDIR),/tmp)/gradmill-installs-$(shell id -u)
+
+BIN := "$(abspath $(VENV))/bin"
+PIP_INSTALL := -m pip install --quiet --constraint $(ROOT)/constraints.txt
+PYTEST := cd $(ROOT) && $(BIN)/python -m pytest
+SOURCES := $(shell cd $(ROOT) && find pipeline jobs conf -type f ! -name '*.pyc')
+
+.PHONY: extract score value lint test test-spark test-gpu test-install bench soak environments
+
+extract score value: $(VENV)/.with-hf
+	@set -f; exec $(BIN)/gradmill $@ $(if $(CONF),"$(CONF)") $(value ARGS)
+
+test: lint
+	$(PYTEST) -n 2 --dist loadfile -m "not spark and not install" $(ARGS)
+
+# mypy cannot follow the editable install, so it reads a copy laid out under the import name.
+lint: $(VENV)/.with-dev
+	cd $(ROOT) && $(BIN)/ruff check . && $(BIN)/ruff format --check .
+	cd $(ROOT) && rm -rf build/typed/gradmill && mkdir -p build/typed && cp -Rp pipeline build/typed/gradmill \
+		&& cp -Rp jobs conf build/typed/gradmill && cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml gradmill
+
+test-spark: $(VENV)/.with-dev $(VENV)/.with-spark
+	$(PYTEST) -m spark $(ARGS)
+
+test-gpu: $(VENV)/.with-dev
+	$(PYTEST) tests/gpu $(ARGS)
+
+test-install: $(VENV)/.with-dev $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed
+	export GRADMILL_INSTALLS="$(abspath $(INSTALLS))" && $(PYTEST) -m install tests/test_install.py $(ARGS)
+
+bench: $(BENCH_VENV)/.installed
+	cd $(ROOT) && "$(abspath $(BENCH_VENV))/bin/python" -m benchmarks $(ARGS)
+
+soak: $(VENV)/.with-dev
+	cd $(ROOT) && $(BIN)/python -m benchmarks.soak $(ARGS)
+
+# All that the test targets download, so that they can then run without a network.
+environments: $(VENV)/.with-dev $(VENV)/.with-spark $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed
+
+$(VENV)/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradmill needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv --clear $(VENV)
+
+$(addprefix $(VENV)/.with-,hf dev spark): $(VENV)/.with-%: $(ROOT)/pyproject.toml $(ROOT)/constraints.txt | $(VENV)/bin/python
+	@echo "Installing gradmill[$*] into $(VENV). The first time takes a few minutes."
+	@$(BIN)/python $(PIP_INSTALL) --editable "$(ROOT)[$*]"
+	@touch $@ $(if $(filter dev,$*),$(VENV)/.with-hf)
+
+# The peers ask for other versions of torch, so they go in without dependencies, on top of the main environment.
+$(BENCH_VENV)/.installed: $(ROOT)/benchmarks/requirements.txt $(VENV)/.with-dev
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(BENCH_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main-environment.pth"
+	$(BENCH_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
+	@touch $@
+
+$(INSTALLS)/wheel/.installed: $(addprefix $(ROOT)/,$(SOURCES)) $(VENV)/.with-dev
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -m build --outdir $(@D)/dist $(ROOT) > $(@D)/build.log
+	$(@D)/bin/python $(PIP_INSTALL) $(@D)/dist/*.whl
+	@touch $@
+
+# This one holds the last commit, whatever the working tree holds.
+$(INSTALLS)/git/.installed: $(addprefix $(ROOT)/,$(SOURCES)) $(VENV)/.with-dev
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) "git+file://$(abspath $(ROOT))"
+	@touch $@
