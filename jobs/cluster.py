@@ -18,9 +18,14 @@ from pathlib import Path
 
 from gradmill.errors import Refusal, RunFailed
 
-# Ray reads these when it is imported. The second binds it to 127.0.0.1, on Linux too.
-LOOPBACK_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie below it, and a socket's path has at most 103 bytes on macOS
+_TUNING = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Workers started ahead of time lack our environment, so they would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie below it, and a socket's path is limited to about 100 bytes
 
 _connection = contextlib.ExitStack()
 _connected_to: list[str | None] = []
@@ -52,27 +57,32 @@ def disconnect() -> None:
     _connection.close()
 
 
+def keep_local() -> None:
+    """Settings for this process and its children, which Ray reads when it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # binds Ray to 127.0.0.1, on Linux too
+    os.environ.setdefault("RAY_AUTH_MODE", "token")  # keeps the machine's other users off Ray's ports
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
 def head_environment(home: Path) -> dict[str, str]:
     """For starting a head node. It probes cloud metadata addresses, unless its HOME holds this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {**os.environ, **LOOPBACK_ONLY, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    return {**os.environ, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
 
 @contextlib.contextmanager
 def _embedded() -> Iterator[None]:
-    # The token keeps the machine's other users from running code through Ray's ports.
-    os.environ.update(LOOPBACK_ONLY)
-    os.environ.setdefault("RAY_AUTH_MODE", "token")
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    keep_local()
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER - len("/gm-12345678")
     home = Path(tempfile.mkdtemp(prefix="gm-", dir=None if short else "/tmp"))
-    tuning = {"RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "gradmill.jobs.head", str(home)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=tuning | head_environment(home),
+        env=_TUNING | head_environment(home),
         text=True,
         start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops things in order
     ) as head:
@@ -96,6 +106,7 @@ def _embedded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stdout.isatty())))
     import ray
 
     on_sigterm = signal.getsignal(signal.SIGTERM)

@@ -10,6 +10,8 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -47,9 +49,25 @@ def read_config(path: Path | None) -> dict[str, Any]:
     return {str(key): value for key, value in OmegaConf.to_container(loaded).items()}  # type: ignore[union-attr]
 
 
+def parse_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException as error:
+        raise Refusal(
+            f"{text} is not an override: {str(error).splitlines()[0]}\n"
+            "Write key=value. A value that holds spaces, commas or ?&= needs quotes that reach gradmill: \"key='a b'\"."
+        ) from None
+
+
 def compose(schema: type, path: Path | None, overrides: list[str], number: int = 0) -> DictConfig:
     """The schema's defaults, then the file's `defaults` list, the file, and the overrides. Nothing is resolved yet."""
     content = read_config(path)
+    for override in overrides:
+        parse_override(override)
+    for key, section in keys_of(schema()):
+        if is_dataclass(section) and not isinstance(content.get(key, {}), dict):
+            example = f"{key}: {{{fields(section)[0].name}: ...}}"
+            raise Refusal(f"In {path}, `{key}` is a section with keys of its own, as in `{example}`.")
     store = ConfigStore.instance()
     store.store(_SCHEMA, schema)
     own = content.get("defaults") or []

@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from gradmill.errors import GradmillError, Refusal
 from gradmill.jobs import user_code
 from gradmill.jobs.cli import COMMANDS
-from gradmill.jobs.compose import compose, find_config, read_config, to_dataclass
+from gradmill.jobs.compose import compose, find_config, parse_override, read_config, to_dataclass
 from gradmill.uris import join, redact, redact_config
 
 Config = TypeVar("Config")
@@ -83,10 +81,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 def _sweep(overrides: list[str]) -> list[tuple[list[str], str]]:
     """Each job's overrides, and its folder: named by the swept values, so a longer sweep finds finished jobs."""
-    try:
-        parsed = {item.get_key_element(): item for item in OverridesParser.create().parse_overrides(overrides)}
-    except HydraException as error:
-        raise Refusal(str(error)) from None
+    parsed = {item.get_key_element(): item for item in map(parse_override, overrides)}
     choices = {}
     for key, item in parsed.items():
         if item.is_sweep_override() and not (item.is_choice_sweep() or item.is_range_sweep()):

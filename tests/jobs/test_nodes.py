@@ -1,0 +1,109 @@
+"""The pool on a real cluster of several nodes, with logical GPUs."""
+
+import contextlib
+import itertools
+from collections import Counter
+
+import pytest
+
+from gradmill.errors import Refusal, RunFailed
+from gradmill.jobs import cluster
+from gradmill.jobs.config import ClusterConfig
+from gradmill.jobs.pool import Work, run_pool
+from tests.jobs import workers
+from tests.jobs.nodes import Cluster
+from tests.jobs.processes import wait_until
+
+ENDLESS = [("rest", None)] * 20_000
+
+
+class Enough(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def head():
+    with contextlib.closing(Cluster()) as nodes:
+        cluster.connect(nodes.address)
+        workers.send_by_value()
+        yield nodes
+        cluster.disconnect()
+
+
+@pytest.fixture
+def nodes(head):
+    import ray
+
+    yield head
+    head.kill_nodes()
+    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+
+
+def places(nodes, count, after_first=lambda: None, **config):
+    """Works until `count` workers have answered, and returns how many of them each GPU of each node has."""
+    seen = {}
+
+    def on_result(item, result):
+        if not seen:
+            after_first()
+        seen[result["pid"]] = result["node"], result["gpu"]
+        if len(seen) == count:
+            raise Enough
+
+    with pytest.raises(Enough):
+        run_pool(ClusterConfig(address=nodes.address, **config), Work(workers.Puppet, ENDLESS, on_result))
+    return Counter(seen.values())
+
+
+def test_every_gpu_gets_its_workers_also_on_a_node_that_joins(nodes):
+    first = nodes.add(cpus=1, gpus=2)
+    whole = places(nodes, 3, after_first=lambda: nodes.add(cpus=4, gpus=1))
+    gpus = [(first.facts["id"], "0"), (first.facts["id"], "1"), (nodes.nodes[1].facts["id"], "0")]
+    assert whole == dict.fromkeys(gpus, 1)
+    nodes.kill(first)
+    assert places(nodes, 2, gpus_per_worker=0.5) == {gpus[2]: 2}
+
+
+def test_a_killed_node_costs_no_item(nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("PASSED_ON", "yes")
+    nodes.add()
+    nodes.add()
+    hang = ("hang", str(tmp_path / "hanging"))
+    items = [hang, *(("rest", str(tmp_path / str(n))) for n in range(10))]
+    results, retries, calls = [], [], itertools.count()
+
+    def on_result(item, result):
+        results.append((item, result))
+        if next(calls) == 0:
+            wait_until((tmp_path / "hanging").exists)
+            hung = int((tmp_path / "hanging").read_text())
+            nodes.kill(next(node for node in nodes.nodes if hung in [process.pid for process in node.workers()]))
+
+    work = Work(workers.Puppet, items, on_result, lambda item, *why: retries.append(item), output=str(tmp_path))
+    run_pool(ClusterConfig(address=nodes.address, env=["PASSED_ON"]), work)
+    assert sorted(item for item, _ in results) == sorted(items) and retries == [hang]
+    (survivor,) = nodes.nodes
+    assert dict(results)[hang]["node"] == survivor.facts["id"]
+    assert dict(results)[hang]["environment"]["PASSED_ON"] == "yes"
+    assert not (tmp_path / "_probe").exists()
+
+
+def test_resources_that_never_come(nodes):
+    config = ClusterConfig(address=nodes.address, gpus_per_worker=1, resource_timeout=1)
+    with pytest.raises(RunFailed, match=r"No worker got a place in 1 s.*needs 1 GPU.*has 0 CPU and 0 GPU"):
+        run_pool(config, Work(workers.Puppet, ENDLESS, print))
+
+
+def test_another_version_is_caught_at_the_start(nodes, tmp_path):
+    (tmp_path / "gradmill").mkdir()
+    (tmp_path / "gradmill/__init__.py").write_text("__version__ = '0.0.1'\n")
+    nodes.add(env={"PYTHONPATH": str(tmp_path)})
+    with pytest.raises(Refusal, match=r"has gradmill 0\.0\.1, but the driver has"):
+        run_pool(ClusterConfig(address=nodes.address), Work(workers.Puppet, ENDLESS, pytest.fail))
+
+
+def test_an_output_folder_that_is_not_shared_is_caught_at_the_start(nodes, tmp_path):
+    nodes.add(hiding=tmp_path)
+    with pytest.raises(Refusal, match="does not see the output folder"):
+        run_pool(ClusterConfig(address=nodes.address), Work(workers.Puppet, ENDLESS, pytest.fail, output=str(tmp_path)))
+    assert list(tmp_path.iterdir()) == []
