@@ -1,0 +1,154 @@
+"""An output folder, on a disk or an object store, in which files appear whole or not at all."""
+
+import errno
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from gradmill import uris
+from gradmill.errors import Refusal, RunFailed
+
+_T = TypeVar("_T")
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.tmp")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+RETRY_PAUSES = (0.2, 1.0, 4.0)  # seconds between the attempts at a request to an object store
+
+
+class StorageError(RunFailed):
+    """A request to the storage failed. Another attempt may succeed."""
+
+
+class DiskFull(RunFailed):
+    """There is no room to write. Another attempt would fail too."""
+
+
+class Folder:
+    def __init__(self, location: uris.Location) -> None:
+        self.filesystem, self.path = uris.resolve(location)
+        self.is_local = isinstance(self.filesystem, fs.LocalFileSystem)
+        self._shown = uris.redact(os.fspath(location))
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def entries(self, subfolder: str = "") -> dict[str, fs.FileInfo]:
+        """What lies directly in the folder, by name. Nothing, if it does not exist."""
+        path = self.path_of(subfolder).rstrip("/")
+        if self.is_local and os.path.isfile(path):
+            raise Refusal(f"{self} is a file. A run is a folder: give another path.")
+        selector = fs.FileSelector(path, allow_not_found=True)
+        return {info.base_name: info for info in self._attempt("list", lambda: self.filesystem.get_file_info(selector))}
+
+    def exists(self, name: str) -> bool:
+        info = self._attempt("look into", lambda: self.filesystem.get_file_info(self.path_of(name)))
+        return info.type == fs.FileType.File
+
+    def open(self, name: str) -> pa.NativeFile:
+        return self._attempt("read", lambda: self.filesystem.open_input_file(self.path_of(name)), may_be_missing=True)
+
+    def read(self, name: str) -> bytes | None:
+        """A small file's content, or None if there is no such file."""
+
+        def read() -> bytes:
+            with self.filesystem.open_input_file(self.path_of(name)) as file:
+                return file.read()
+
+        try:
+            return self._attempt("read", read, may_be_missing=True)
+        except FileNotFoundError:
+            return None
+
+    def make(self, subfolder: str = "") -> None:
+        if self.filesystem.type_name not in ("s3", "gcs"):  # those have keys and no folders
+            path = self.path_of(subfolder).rstrip("/")
+            self._attempt("create", lambda: self.filesystem.create_dir(path))
+
+    def write(self, name: str, content: bytes) -> None:
+        """Puts a small file in place atomically."""
+
+        def write() -> None:
+            with self._draft(name) as sink:
+                sink.write(content)
+
+        self._attempt("write to", write)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """A stream that becomes the file when the block ends without an error, and else leaves nothing."""
+        try:
+            with self._draft(name) as sink:
+                yield sink
+        except OSError as error:
+            raise self.explain("write to", error) from None
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._attempt("delete from", lambda: self.filesystem.delete_file(self.path_of(name)), may_be_missing=True)
+
+    def delete_drafts(self, subfolder: str = "") -> None:
+        """Removes the half-written files of killed writers. Only the holder of the lock may call it."""
+        for name in self.entries(subfolder):
+            if _DRAFT.fullmatch(name):
+                self.delete(f"{subfolder}/{name}".lstrip("/"))
+
+    def free_bytes(self) -> int | None:
+        """The room left on the disk. An object store has no such limit."""
+        if not self.is_local:
+            return None
+        path = self.path
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        return shutil.disk_usage(path).free
+
+    def explain(self, action: str, error: OSError) -> RunFailed:
+        """A file system's error as one that names the folder, without its credentials."""
+        if error.errno in _NO_ROOM:
+            return DiskFull(
+                f"No room is left to write to {self} ({os.strerror(error.errno)}). The finished parts are intact: "
+                "free some space, and the same command resumes."
+            )
+        return StorageError(uris.redact(f"Cannot {action} {self}: {error}"))
+
+    @contextmanager
+    def _draft(self, name: str) -> Iterator[BinaryIO]:
+        # Object stores need the draft too: Arrow completes an upload that is abandoned half-way.
+        parent, _, base = self.path_of(name).rpartition("/")
+        draft = f"{parent}/.{base}.{secrets.token_hex(8)}.tmp"
+        try:
+            if self.is_local:
+                with open(draft, "wb") as sink:
+                    yield sink
+                    sink.flush()
+                    os.fsync(sink.fileno())
+                os.replace(draft, self.path_of(name))
+            else:
+                with self.filesystem.open_output_stream(draft, compression=None) as stream:
+                    yield stream
+                self.filesystem.move(draft, self.path_of(name))
+        except BaseException:
+            with suppress(OSError):
+                self.filesystem.delete_file(draft)
+            raise
+
+    def _attempt(self, action: str, request: Callable[[], _T], may_be_missing: bool = False) -> _T:
+        pauses = [] if self.is_local else list(RETRY_PAUSES)
+        while True:
+            try:
+                return request()
+            except OSError as error:
+                if may_be_missing and isinstance(error, FileNotFoundError):
+                    raise
+                if not pauses:
+                    raise self.explain(action, error) from None
+            time.sleep(pauses.pop(0))
