@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from gradmill.engine.head import head_cross_entropy as head_cross_entropy
     from gradmill.engine.results import Losses as Losses
     from gradmill.engine.results import Result as Result
-    from gradmill.engine.rules import register_rule as register_rule
+    from gradmill.engine.rules.registry import register_rule as register_rule
     from gradmill.engine.sketch import Sketch as Sketch
     from gradmill.errors import Refusal as Refusal
     from gradmill.recorder import Recorder as Recorder
     from gradmill.store.reader import open_run as open_run
+    from gradmill.valuation.api import score as score
 
 # Loaded on first use, so that `gradmill --help` and reading a run do not wait for torch.
 _HOMES = {
@@ -30,7 +31,8 @@ _HOMES = {
     "head_cross_entropy": "engine.head",
     "input_grad": "engine.functional",
     "open_run": "store.reader",
-    "register_rule": "engine.rules",
+    "register_rule": "engine.rules.registry",
+    "score": "valuation.api",
 }
 __all__ = list(_HOMES)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 EXTRAS = ("output", "param_norms", "input_gradient", "token_loss", "token_gradient")
@@ -38,3 +39,4 @@ class Result:
     status: list[str]
     error: list[str | None]
     extra: dict[str, list[Tensor | None]] = field(default_factory=dict)
+    param_norms: Tensor = field(default_factory=lambda: torch.empty(0))  # [B, parameters], in float64

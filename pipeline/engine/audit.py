@@ -1,0 +1,122 @@
+"""Checks rows against plain autograd on one sample alone, and confirms a mismatch before it stops a run."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.engine import batches
+from gradmill.engine.chunk import differentiate, forward
+from gradmill.engine.comparison import Difference, difference, tolerance
+from gradmill.engine.memory import free_memory, is_out_of_memory
+from gradmill.engine.reducers import Form
+from gradmill.engine.results import LossFunction
+from gradmill.engine.state import gradients_set_aside, in_float64
+
+_FURTHER = 4  # samples consulted after a mismatch
+_GROSS = 0.25  # no rounding in float32 gives this on most samples
+
+
+class Auditor:
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, form: Form) -> None:
+        self.model = model
+        self.loss_fn = loss_fn
+        self.form = form
+        self.epsilon = 0.0
+        self._excused = 0.0  # the largest error that float64 has shown to be rounding
+        self._random = random.Random(0)
+
+    def failure(
+        self, batch: Any, rows: Sequence[int], norms: Tensor, gradient: Tensor | None, samples: int = 1
+    ) -> str | None:
+        """What is wrong with the results for `rows` of a batch, judged by a few of them. The model is prepared."""
+        if gradient is not None:
+            self.epsilon = max(self.epsilon, torch.finfo(gradient.dtype).eps)
+        allowed = max(tolerance(self.epsilon), 2 * self._excused)
+        order = self._random.sample(rows, min(len(rows), samples + _FURTHER))
+
+        def measure(row: int) -> Difference:
+            return difference(
+                self.form, self._alone(batch, row), norms[row], None if gradient is None else gradient[row]
+            )
+
+        found = {row: measure(row) for row in order[:samples]}
+        if all(error <= allowed for error, _ in found.values()):
+            return None
+        # A ReLU near zero can flip between batch sizes, and half precision is coarse.
+        found |= {row: measure(row) for row in order[samples:]}
+        row = max(found, key=found.__getitem__)
+        typical = sorted(error for error, _ in found.values())[len(found) // 2]
+        half = self.epsilon > 1e-5
+        if half or typical < _GROSS:
+            exact = self._exact_in_float64(batch, rows, row)
+            if exact:
+                self._excused = max(self._excused, min(found[row].error, _GROSS if half else 0.01))
+                return None
+            if exact is None and typical < (2 * _GROSS if half else 0.02):
+                return None
+        return self._diagnosis(batch, row, found[row])
+
+    def _alone(self, batch: Any, row: int, dtype: torch.dtype | None = None) -> list[Tensor | None]:
+        """By `backward()`, which also reaches parameters that a graph hides."""
+        parameters = self.form.layout.parameters
+        sample = batches.converted(batches.take(batch, [row]), self.form.layout.device, dtype)
+        with gradients_set_aside([*parameters, *(t for t in batches.tensors(sample) if t.is_leaf and t.requires_grad)]):
+            loss = forward(self.model, self.loss_fn, sample, 1).per_sample
+            if loss.requires_grad:
+                with torch.autocast(loss.device.type, enabled=False):
+                    loss.sum().backward()
+            return [parameter.grad for parameter in parameters]
+
+    def _exact_in_float64(self, batch: Any, rows: Sequence[int], row: int) -> bool | None:
+        """Whether the mismatch goes away in float64; None if the model cannot run so."""
+        layout = self.form.layout
+        if 32 * sum(parameter.numel() for parameter in self.model.parameters()) > free_memory(layout.device):
+            return None
+        # The largest neighbour keeps any padding in place.
+        others = [other for other in rows if other != row][:256]
+        others.sort(key=lambda other: sum(t.numel() for t in batches.tensors(batches.take(batch, [other]))))
+        together = [row, *others[-2:]]
+        try:
+            with in_float64(self.model), torch.autocast(layout.device.type, enabled=False):
+                layout.refresh()
+                form = self.form if self.form.sketch else Form(layout, "sketch")
+                part = batches.converted(batches.take(batch, together), layout.device, torch.float64)
+                chunk = differentiate(forward(self.model, self.loss_fn, part, len(together)), form, (), None)
+                assert chunk.gradient is not None
+                plain = self._alone(batch, row, torch.float64)
+                error, _ = difference(form, plain, chunk.param_norms[0], chunk.gradient[0])
+        except (RuntimeError, TypeError, MemoryError) as problem:
+            if is_out_of_memory(problem) or any(word in str(problem).lower() for word in ("type", "double", "float")):
+                return None
+            raise
+        finally:
+            layout.refresh()
+        return error <= tolerance(chunk.epsilon)
+
+    def _diagnosis(self, batch: Any, row: int, found: Difference) -> str:
+        opening = f"A sample's gradient of {found.where} differs by {found.error:.1e} from that of the sample run alone"
+        first, second = self._alone(batch, row), self._alone(batch, row)
+        if any(a is not None and b is not None and _apart(a, b) for a, b in zip(first, second)):
+            return (
+                f"{opening}, and two such runs differ too: the forward pass is random even in eval mode. Make dropout "
+                "follow `self.training`, or put the noise in the data."
+            )
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                return (
+                    f"{opening}: {name} is a BatchNorm with no running statistics, so each sample depends on its "
+                    "neighbours. Give it running statistics, or use GroupNorm."
+                )
+        return (
+            f"{opening}, so it depends on its neighbours in the batch. Look for a loss over pairs of samples or one "
+            "divided by the batch's size, padding that is not masked, statistics of the batch, or a hook, rule or "
+            "custom `backward` that mixes rows. For gradients within one given batch, use gradmill.grad."
+        )
+
+
+def _apart(first: Tensor, second: Tensor) -> bool:
+    first, second = first.to_dense().double(), second.to_dense().double()
+    return bool((first - second).norm() > 1e-3 * first.norm() + 1e-6)

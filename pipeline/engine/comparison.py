@@ -1,0 +1,41 @@
+"""How far a row of output is from one sample's gradient under plain autograd."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradmill.engine.reducers import Form
+
+
+class Difference(NamedTuple):
+    error: float
+    where: str
+
+
+def tolerance(epsilon: float) -> float:
+    """The relative error that rounding explains, for a graph whose coarsest dtype has this rounding step."""
+    return 1e-7 if epsilon < 1e-10 else 1e-3 if epsilon < 1e-5 else 16 * epsilon
+
+
+def difference(form: Form, plain: Sequence[Tensor | None], norms: Tensor, row: Tensor | None) -> Difference:
+    """The worst parameter's relative error, from its elements if `row` has them and from its norm if not."""
+    layout = form.layout
+    reducer = form.reducer(1) if form.sketch else Form(layout, "norm").reducer(1)
+    reducer.add_sample(0, plain)
+    expected = reducer.finish()[0].cpu()
+    errors = (norms.cpu() - expected).abs()
+    if form.name == "full" and row is not None:
+        for index, (entry, gradient) in enumerate(zip(layout, plain)):
+            if gradient is not None:
+                part = row[entry.offset : entry.offset + entry.size].to(gradient.device)
+                errors[index] = torch.linalg.vector_norm(part - gradient.to_dense().flatten(), dtype=torch.float64)
+    # A gradient that is zero in exact arithmetic, such as a key's bias, holds only the rounding of the larger ones.
+    total = float(expected.norm())
+    errors = (errors / (expected + 0.01 * total + 1e-30)).nan_to_num(torch.inf)
+    worst = Difference(float(errors.max()), layout[int(errors.argmax())].name)
+    if form.sketch and row is not None and reducer.out is not None:
+        apart = float((row.double().cpu() - reducer.out[0].cpu()).norm()) / (total + 1e-30)
+        return max(worst, Difference(apart, "the sketch"))
+    return worst

@@ -1,0 +1,74 @@
+"""Compares gradients with finite differences, which can see a wrong hand-written backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.engine import batches
+from gradmill.engine.chunk import forward
+from gradmill.engine.layout import Layout
+from gradmill.engine.state import gradients_set_aside, in_float64, prepared
+
+# A kink within one step spoils that step alone, and a part that computes in float32 spoils the small ones.
+_STEPS = (1e-5, 1e-3, 1e-7, 1e-2, 1e-4)
+_TOLERANCE = 5e-3
+
+
+class Agreement(NamedTuple):
+    name: str
+    error: float  # relative
+    agrees: bool
+
+
+def compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[Agreement]:
+    """For each parameter, how far the batch's losses move from what their gradient predicts, in float64 if possible."""
+    with prepared(model, layout.parameters):
+        try:
+            with in_float64(model):
+                return _compare(model, loss_fn, batches.converted(batch, layout.device, torch.float64), layout)
+        except (RuntimeError, TypeError) as error:
+            if not any(word in str(error).lower() for word in ("type", "double", "float")):
+                raise
+        return _compare(model, loss_fn, batches.converted(batch, layout.device), layout)
+
+
+def _compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[Agreement]:
+    count = batches.row_count(batch)
+    generator = torch.Generator().manual_seed(0)
+    # Unequal weights expose a backward that ignores the gradient it is given.
+    weights = (1 + torch.rand(count, generator=generator, dtype=torch.float64)).to(layout.device)
+
+    def objective() -> Tensor:
+        return forward(model, loss_fn, batch, count).per_sample.double() @ weights
+
+    with gradients_set_aside(layout.parameters):
+        if (value := objective()).requires_grad:
+            value.backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in layout.parameters]
+    floor = 1e-4 * sum(float(gradient.norm()) ** 2 for gradient in gradients) ** 0.5 + 1e-12
+
+    def error_along(parameter: Tensor, gradient: Tensor, direction: Tensor) -> float:
+        predicted, original, best = float((gradient * direction).sum()), parameter.data, float("inf")
+        try:
+            for step in _STEPS:
+                ends = []
+                for sign in (1, -1):
+                    parameter.data = original + sign * step * direction
+                    ends.append(float(objective().detach()))
+                measured = (ends[0] - ends[1]) / (2 * step)
+                typical = float(gradient.norm()) / gradient.numel() ** 0.5
+                best = min(best, abs(measured - predicted) / (max(abs(measured), abs(predicted), typical) + floor))
+                if best < _TOLERANCE / 100:
+                    break
+        finally:
+            parameter.data = original
+        return best
+
+    found = []
+    for entry, parameter, gradient in zip(layout, layout.parameters, gradients):
+        # Along the gradient a wrong size shows; along a random direction, a part that is missing.
+        directions = [gradient, torch.randn(entry.shape, generator=generator).to(gradient)]
+        error = max((error_along(parameter, gradient, d / d.norm()) for d in directions if d.any()), default=0.0)
+        found.append(Agreement(entry.name, error, error < _TOLERANCE))
+    return found

@@ -1,0 +1,124 @@
+"""The selected parameters: their names, shapes and places in a flattened gradient."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.errors import Refusal, suggest
+
+Selection = str | nn.Module | Tensor | Sequence[str | nn.Module | Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    offset: int
+    aliases: tuple[str, ...] = ()  # the other names of a shared parameter
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+class Layout:
+    def __init__(self, named: Sequence[tuple[Sequence[str], Tensor]]) -> None:
+        self.parameters = [parameter for _, parameter in named]
+        self.entries: list[Entry] = []
+        self.width = 0
+        for (name, *aliases), parameter in named:
+            if not parameter.is_floating_point():
+                raise Refusal(
+                    f"{name} is {parameter.dtype}, and only real floating-point tensors have a gradient here. "
+                    "Leave it out with `exclude`."
+                )
+            self.entries.append(Entry(name, tuple(parameter.shape), self.width, tuple(aliases)))
+            self.width += parameter.numel()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follows a model that was moved or cast. Pieces are multiplied and summed in `dtype`, on `device`."""
+        self.dtype = torch.float64 if any([p.dtype == torch.float64 for p in self.parameters]) else torch.float32
+        self.device = self.parameters[0].device
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __getitem__(self, key: int | str) -> Entry:
+        if not isinstance(key, str):
+            return self.entries[key]
+        for entry in self.entries:
+            if key == entry.name or key in entry.aliases:
+                return entry
+        raise KeyError(f"{key} is not selected. {suggest(key, [entry.name for entry in self])}")
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{entry.name} {list(entry.shape)} at {entry.offset}" for entry in self)
+
+    @classmethod
+    def select(
+        cls, model: nn.Module, params: Selection | None = None, exclude: Selection = (), last: int | None = None
+    ) -> "Layout":
+        """The trainable parameters, or those that `params` or `last` name, frozen or not, less those in `exclude`."""
+        names: dict[Tensor, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            # torch.compile wraps a model without changing it, so its names and sketches should not change either.
+            names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
+        if any(map(nn.parameter.is_lazy, names)):
+            raise Refusal("The model has lazy parameters, which have no shape yet. Run one batch through it first.")
+        if params is not None and last is not None:
+            raise Refusal("Both `params` and `last` select parameters. Give one of them.")
+        if last is not None:
+            chosen = _last(model, last)
+        elif params is not None:
+            chosen = _matching(params, names, "params")
+        else:
+            chosen = {parameter for parameter in names if parameter.requires_grad}
+        chosen -= _matching(exclude, names, "exclude")
+        if not chosen:
+            raise Refusal("No parameter is selected. Name some in `params` (frozen ones too), or exclude fewer.")
+        return cls([(aliases, parameter) for parameter, aliases in names.items() if parameter in chosen])
+
+
+def _last(model: nn.Module, count: int) -> set[Tensor]:
+    owners = [own for module in model.modules() if (own := list(module.parameters(recurse=False)))]
+    if not 1 <= count <= len(owners):
+        raise Refusal(
+            f"`last` is {count}, but the model has {len(owners)} layers with parameters. Choose 1 or more of them."
+        )
+    return {parameter for own in owners[-count:] for parameter in own}
+
+
+def _matching(selection: Selection, names: dict[Tensor, list[str]], key: str) -> set[Tensor]:
+    found: set[Tensor] = set()
+    for wanted in [selection] if isinstance(selection, str | nn.Module | Tensor) else selection:
+        if isinstance(wanted, str):
+            pattern = wanted.replace("_orig_mod.", "")
+            paths = {parameter: [p for name in aliases for p in _paths(name)] for parameter, aliases in names.items()}
+            matches = {parameter for parameter, own in paths.items() if any(fnmatchcase(p, pattern) for p in own)}
+            if not matches:
+                valid = dict.fromkeys(path for own in paths.values() for path in own)
+                raise Refusal(
+                    f"The pattern {wanted!r} in gradient.{key} matches no parameter. {suggest(wanted, valid)}"
+                )
+        else:
+            matches = set(wanted.parameters()) if isinstance(wanted, nn.Module) else {wanted}
+            if not matches or not matches <= names.keys():
+                raise Refusal(
+                    f"`{key}` holds a {type(wanted).__name__} that is not one of the model's parameters or layers."
+                )
+        found |= matches
+    return found
+
+
+def _paths(name: str) -> list[str]:
+    """A parameter's name, and those of the modules above it."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]

@@ -1,0 +1,46 @@
+"""Convolutions of any dimension, as products with the input's patches."""
+
+from math import prod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradmill.engine.owners import Shape
+from gradmill.engine.pieces import Outer, Piece
+from gradmill.engine.rules.elementwise import total
+from gradmill.engine.rules.registry import register_rule
+from gradmill.engine.site import Site, Unsupported
+
+
+@register_rule("ConvolutionBackward0")
+def convolution(site: Site, argument: int) -> Tensor | Piece:
+    if argument == 0:
+        raise Unsupported
+    if argument == 2:
+        return total(site.by_sample(site.cotangent.flatten(2).sum(2)))
+    # A transposed convolution is the same sum with the roles of input and output exchanged.
+    points, windowed = site.cotangent, site.saved("input").to(site.cotangent.dtype)
+    if site.saved("transposed"):
+        points, windowed = windowed, points
+    patches = _patches(site, windowed, site.shape(1)[2:], points.shape[2:])
+    left, right = (site.by_sample(x).transpose(2, 3).flatten(1, 2) for x in (points.flatten(2), patches))
+    if (groups := site.saved("groups")) == 1:
+        return Outer.of(left, right)
+    return left.mT.unflatten(1, (groups, -1)) @ right.unflatten(2, (groups, -1)).transpose(1, 2)
+
+
+def _patches(site: Site, images: Tensor, kernel: Shape, positions: torch.Size) -> Tensor:
+    """[N, channels * kernel, positions], in the order of the weight's elements."""
+    stride, padding, dilation = (
+        values * len(kernel) if len(values) == 1 else values
+        for values in map(site.saved, ("stride", "padding", "dilation"))
+    )
+    if any(padding):
+        images = F.pad(images, [side for size in reversed(padding) for side in (size, size)])
+    steps = images.stride()
+    windows = images.as_strided(
+        (*images.shape[:2], *kernel, *positions),
+        (*steps[:2], *(s * d for s, d in zip(steps[2:], dilation)), *(s * t for s, t in zip(steps[2:], stride))),
+    )
+    return windows.reshape(len(images), -1, prod(positions))

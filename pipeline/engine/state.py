@@ -1,0 +1,114 @@
+"""Puts a model in the state in which its samples can be separated, and puts it back."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+
+@contextmanager
+def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[None]:
+    """Eval mode, with only the selected parameters requiring grad, so that earlier layers keep no activations."""
+    chosen = set(selected)
+    modules = list(model.modules())
+    # Flags are set directly: some layers change their weights in `train()`.
+    training = [module for module in modules if module.training]
+    parameters = {p for module in modules for p in module._parameters.values() if p is not None}
+    flipped = [p for p in parameters if p.requires_grad != (p in chosen)]
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.callback(_set, training, flipped, True)
+        _set(training, flipped, False)
+        # The fused transformer layer has no backward, and only looks at the first layer to decide.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if selected[0].is_cuda:
+            stack.enter_context(_changed(torch.backends.cudnn.conv, "fp32_precision", "ieee"))  # type: ignore[attr-defined]
+        for module in modules:
+            if isinstance(module, nn.RNNBase):
+                stack.enter_context(_unfused(module))
+            elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                stack.callback(module.weight.data.copy_, module.weight.detach().clone())  # a lookup rescales its rows
+        yield
+
+
+def _set(modules: Sequence[nn.Module], flipped: Sequence[Tensor], training: bool) -> None:
+    for module in modules:
+        module.training = training
+    for parameter in flipped:
+        parameter.requires_grad_(not parameter.requires_grad)
+    torch.clear_autocast_cache()  # its casts remember whether a weight required grad
+
+
+@contextmanager
+def checkpoints_inlined() -> Iterator[None]:
+    """Runs re-entrant checkpoints as plain calls, since they hide their parameters from the graph."""
+    if "apply" in vars(CheckpointFunction):
+        yield
+        return
+    CheckpointFunction.apply = staticmethod(lambda block, _, *args: block(*args))  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+
+
+@contextmanager
+def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Lets a plain `backward()` fill `.grad` from nothing, with no optimizer hook acting on it."""
+    kept = [(p, p.grad, dict(p._post_accumulate_grad_hooks or {})) for p in parameters]
+    for parameter, _, hooks in kept:
+        parameter.grad = None
+        if hooks:
+            parameter._post_accumulate_grad_hooks.clear()  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        for parameter, gradient, hooks in kept:
+            parameter.grad = gradient
+            if hooks:
+                parameter._post_accumulate_grad_hooks.update(hooks)  # type: ignore[union-attr]
+
+
+@contextmanager
+def in_float64(model: nn.Module) -> Iterator[None]:
+    """Swaps float64 copies in, so that whatever refers to the model's tensors follows."""
+    kept = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    with gradients_set_aside([t for t, _ in kept if t.is_leaf]):
+        try:
+            for tensor, data in kept:
+                tensor.data = data.double()
+            yield
+        finally:
+            for tensor, data in kept:
+                tensor.data = data
+
+
+@contextmanager
+def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def _unfused(rnn: nn.Module) -> Iterator[None]:
+    """A fused RNN is one node with no rule, and cuDNN's has no backward in eval mode. Its plain steps have rules."""
+    with ExitStack() as running:
+
+        def before(module: nn.Module, inputs: object) -> None:
+            running.enter_context(_changed(torch.backends.mkldnn, "enabled", False))
+            running.enter_context(_changed(torch.backends.cudnn, "enabled", False))
+
+        with rnn.register_forward_pre_hook(before), rnn.register_forward_hook(lambda *_: running.close()):
+            yield
