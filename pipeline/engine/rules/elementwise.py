@@ -50,6 +50,25 @@ def divide(site: Site, argument: int) -> Tensor:
     return unbroadcast(site, gradient, site.shape(argument))
 
 
+@register_rule("AddcmulBackward0")
+def add_product(site: Site, argument: int) -> Tensor:
+    if argument == 0:
+        return expand(site, 0)
+    other = scaled(site.saved(f"tensor{3 - argument}"), site.saved("value"))
+    return unbroadcast(site, site.cotangent * other, site.shape(argument))
+
+
+@register_rule("WhereBackward0")
+def where(site: Site, argument: int) -> Tensor:
+    chosen = site.saved("condition")
+    return unbroadcast(site, site.cotangent.where(~chosen if argument else chosen, 0), site.shape(argument))
+
+
+@register_rule("MaskedFillBackward0")
+def masked_fill(site: Site, argument: int) -> Tensor:
+    return unbroadcast(site, site.cotangent.masked_fill(site.saved("mask"), 0), site.shape(argument))
+
+
 @register_rule("PreluKernelBackward0")
 def prelu(site: Site, argument: int) -> Tensor:
     if argument != 1:
@@ -61,8 +80,10 @@ def prelu(site: Site, argument: int) -> Tensor:
 def repeat(site: Site, argument: int) -> Tensor:
     cotangent, owners = site.cotangent, site.vertex.owners[0]
     shape = (1,) * (cotangent.ndim - len(site.shape(0))) + site.shape(0)
+    if all(size in (1, whole) for size, whole in zip(shape, cotangent.shape)):
+        return expand(site, argument)
     if shape[1:] != cotangent.shape[1:]:
         raise Unsupported
-    if shape[0] > 1 and site.count > 1 and not (isinstance(owners, Regular) and owners.run % shape[0] == 0):
+    if site.count > 1 and not (isinstance(owners, Regular) and owners.run % shape[0] == 0):
         raise Unsupported  # one copy would span several samples
     return total(site.by_sample(cotangent).unflatten(1, (-1, shape[0])))
