@@ -21,6 +21,9 @@ from gradmill.errors import Refusal, RunFailed
 _TUNING = {
     "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "0",
+    # The same patience as by default, without a second's sleep when a socket is not there yet.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
     # Workers started ahead of time lack our environment, so they would never be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -14,6 +14,7 @@ from gradmill.jobs.config import ClusterConfig
 from gradmill.jobs.host import Failure, Setup
 from gradmill.jobs.pool import Work
 from gradmill.jobs.progress import Progress
+from gradmill.store.folder import StorageError
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class Dispatcher:
         self.queue = deque(range(len(work.items)))
         self.delayed: dict[int, float] = {}  # item -> when it may be tried again
         self.attempts: Counter[int] = Counter()  # failed ones, by item
-        self.shrinks: Counter[int] = Counter()
+        self.deaths: Counter[int] = Counter()  # of workers, by item
+        self.shrinks = 0  # how often every worker halves its chunks
         self.left = len(work.items)
         self.given_up: list[str] = []
         self.too_large: list[str] = []
@@ -41,19 +43,18 @@ class Dispatcher:
         self.failed_starts = 0  # since the last one that succeeded
         self.last_placed = time.monotonic()  # when any worker last had a place
         self.waiting_logged = False
+        self.last_tick = self.last_placed - TICK
 
         self.size = work.rows or (lambda item: 1)
         self.progress = Progress(sum(map(self.size, work.items)), "rows" if work.rows else "shards")
         self.done = 0
 
     def run(self) -> float:
-        next_tick = 0.0
         try:
             with self.progress.shown():
                 while self.left:
-                    if time.monotonic() >= next_tick:
+                    if time.monotonic() >= self.last_tick + TICK:
                         self._tick()
-                        next_tick = time.monotonic() + TICK
                     if not self.calls:
                         time.sleep(TICK / 5)
                     elif answered := ray.wait(list(self.calls), timeout=TICK)[0]:
@@ -68,6 +69,10 @@ class Dispatcher:
 
     def _tick(self) -> None:
         now = time.monotonic()
+        if (gap := now - self.last_tick) > 4 * TICK:  # the driver was held up, which is no fault of the workers
+            for actor in self.actors:
+                actor.last_progress += gap
+        self.last_tick = now
         for index in [index for index, due in self.delayed.items() if due <= now]:
             del self.delayed[index]
             self.queue.appendleft(index)
@@ -167,7 +172,7 @@ class Dispatcher:
     def _feed(self, actor: Actor) -> None:
         if actor.ready and actor.item is None and self.queue:
             index = self.queue.popleft()
-            self.calls[actor.run(index, self.work.items[index], self.shrinks[index])] = actor
+            self.calls[actor.run(index, self.work.items[index], self.shrinks)] = actor
 
     def _fail(self, actor: Actor, failure: Failure) -> None:
         if isinstance(failure.error, SampleTooLarge) and actor.item is not None:
@@ -175,7 +180,7 @@ class Dispatcher:
             self.left -= 1
             actor.item, actor.rows = None, 0
             self._feed(actor)
-        elif failure.error:
+        elif failure.error and not isinstance(failure.error, StorageError):
             raise failure.error
         elif failure.out_of_memory:
             self._lose(actor, f"out of memory, see cluster.worker_memory ({failure.summary})", out_of_memory=True)
@@ -188,8 +193,11 @@ class Dispatcher:
     def _lose(self, actor: Actor, reason: str, died: bool = True, out_of_memory: bool = False, trace: str = "") -> None:
         self._remove(actor)
         if actor.item is not None:
-            # The kernel kills for memory without a word, so any death may mean that the chunks were too large.
-            self.shrinks[actor.item] += died
+            if died:
+                # The kernel kills for memory without a word. Scattered deaths cost one halving in all, since they may
+                # be pre-emptions; each further death on the same item costs three more.
+                self.shrinks = max(self.shrinks, 1 + 3 * self.deaths[actor.item])
+                self.deaths[actor.item] += 1
             self._retry(actor.item, reason, trace, out_of_memory, delay=0)
             return
         self.failed_starts += 1

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -28,7 +27,9 @@ def main(home: Path) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         import ray
 
-        _leave_out_unused_processes(ray)
+        from gradmill.jobs import quick_start
+
+        quick_start.apply()
         context = ray.init(
             address="local",
             include_dashboard=False,
@@ -45,16 +46,6 @@ def main(home: Path) -> None:
         _end_descendants()
         shutil.rmtree(home, ignore_errors=True)
         os._exit(0)  # Ray's own exit handlers would wait for the processes that are gone
-
-
-def _leave_out_unused_processes(ray: Any) -> None:
-    """The usage reporter, the autoscaler's monitor and the metrics agent take most of the start-up time.
-
-    `ray.init` has no switch for them. Where a release of Ray has other names, it merely starts more slowly.
-    """
-    node = ray._private.node.Node
-    node.start_api_server = node.start_monitor = lambda *arguments, **options: None
-    ray._private.utils.get_dashboard_dependency_error = lambda: ImportError("the embedded Ray has no dashboard")
 
 
 def _wait_for_driver() -> None:

@@ -45,6 +45,7 @@ class Failure:
 class Host:
     def __init__(self) -> None:
         self.worker: Any = None
+        self.shrinks = 0
         self.beats = 0  # grows while there is progress
         self.rows = 0  # of the current item
 
@@ -54,8 +55,9 @@ class Host:
 
     def run(self, item: Any, shrinks: int) -> Any:
         def work() -> Any:
-            for _ in range(shrinks if hasattr(self.worker, "shrink") else 0):
+            while self.shrinks < shrinks and hasattr(self.worker, "shrink"):
                 self.worker.shrink()
+                self.shrinks += 1
             return self.worker(item, self._progress)
 
         try:
@@ -98,11 +100,17 @@ def _guarded(action: Callable[[], Any]) -> Any:
     try:
         return action()
     except (Exception, SystemExit) as error:
-        summary = f"{type(error).__name__}: {error}"
-        out_of_memory = isinstance(error, MemoryError) or "allocate memory" in summary or "out of memory" in summary
-        trace = redact(traceback.format_exc())
+        summary, trace = redact(f"{type(error).__name__}: {error}"), redact(traceback.format_exc())
         ours = error.with_traceback(None) if isinstance(error, GradmillError) else None
-        return Failure(redact(summary), trace, ours, out_of_memory)
+        return Failure(summary, trace, ours, _is_out_of_memory(error))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if "torch" not in sys.modules:
+        return isinstance(error, MemoryError)
+    from gradmill.engine.memory import is_out_of_memory
+
+    return is_out_of_memory(error)
 
 
 def _pin_gpu(share: float, cap: int | None) -> str:

@@ -19,8 +19,8 @@ class Work:
 
     `make_worker(device, memory)` runs once in each worker process; `memory` is the bytes of host memory left for the
     model and its work. The worker is called as `worker(item, progress)`, and calls `progress(rows)` with the rows done
-    since its last call, or 0 to show that it is alive. If it has a `shrink()`, that is called before it takes an item
-    whose last worker died or ran out of memory. A GradmillError ends the job; other errors are retried.
+    since its last call, or 0 to show that it is alive. Its `shrink()`, if it has one, halves its chunks, and is
+    called after workers have died. A GradmillError ends the job, but for a StorageError; other errors are retried.
     """
 
     make_worker: Callable[[str, int], Worker]
