@@ -94,7 +94,8 @@ class Manifest:
         """A digest of all that decides a row's values, the rows of input aside."""
         fingerprints = {name: value for name, value in self.fingerprints.items() if name != "data"}
         layout = [(entry.name, entry.shape) for entry in self.layout]
-        return digest([self.kind, self.form, self.dtype, self.sketch, self.extra, self.settings, fingerprints, layout])
+        output = [self.kind, self.form, self.dtype, self.sketch, self.extra]
+        return digest([output, self.settings, fingerprints, layout, self.facts.get("classes")])
 
     def catch_up(self, folder: Folder, entries: Mapping[str, fs.FileInfo]) -> None:
         """Takes in the parts that were finished since the manifest was last saved."""

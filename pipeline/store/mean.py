@@ -12,7 +12,7 @@ import xxhash
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import Manifest
 from gradmill.store.parts import Part
-from gradmill.store.reader import gradient_blocks
+from gradmill.store.reader import part_gradients
 
 MEANS = "_means"
 _FEWEST_ROWS = 8  # a shorter part is read again instead, so means add an eighth to the disk at most
@@ -70,7 +70,7 @@ def _part_sum(folder: Folder, manifest: Manifest, part: Part) -> np.ndarray:
     if content and content[:8] == _seal(part, memoryview(content)[8:]):
         return np.multiply(np.frombuffer(content, manifest.dtype, offset=8), part.ok, dtype=np.float64)
     rows = RowSum(manifest.width)
-    for _, matrix in gradient_blocks(folder, manifest, part, ()):
+    for _, _, matrix in part_gradients(folder, manifest, part, (), range(part.rows)):
         rows.add(matrix)
     return rows.total
 

@@ -1,8 +1,11 @@
 """Reads a run, whole or as a stream."""
 
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -62,7 +65,7 @@ class Run:
         """All rows, a row group of about 32 MB at a time."""
         schema = self._select(columns)
         for part in self.parts:
-            with _open_part(self.folder, part) as (_, file):
+            with open_part(self.folder, part) as (_, file):
                 for group in range(file.num_row_groups):
                     yield from file.read_row_group(group, schema.names).cast(schema).to_batches()
 
@@ -79,22 +82,38 @@ class Run:
         span = slice(None) if entry is None else slice(entry.offset, entry.offset + entry.size)
         out = np.empty((len(self), self.manifest.width if entry is None else entry.size), self.manifest.dtype)
         start = 0
-        for part in self.parts:
-            for _, valid, matrix in _groups(self.folder, self.manifest, part, ()):
-                rows = out[start : start + len(valid)]
-                rows[valid] = matrix[:, span]
-                rows[~valid] = np.nan
-                start += len(valid)
+        for _, valid, matrix in self.gradient_rows(0, len(self)):
+            rows = out[start : start + len(valid)]
+            rows[valid] = matrix[:, span]
+            rows[~valid] = np.nan
+            start += len(valid)
         return out if entry is None else out.reshape(len(self), *entry.shape)
 
-    def gradient_batches(
-        self, columns: Sequence[str] = ("sample_id",), parts: Sequence[Part] | None = None
-    ) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    def gradient_batches(self, columns: Sequence[str] = ("sample_id",)) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """The rows that are `ok`, a row group at a time: their columns, and their gradients as [n, width]."""
-        self._require_gradients()
         names = self._select(columns).names
-        for part in self.parts if parts is None else parts:
-            yield from gradient_blocks(self.folder, self.manifest, part, names)
+        for table, valid, matrix in self.gradient_rows(0, len(self), names):
+            if len(matrix):
+                yield table.filter(valid).select(names), matrix
+
+    def rows(self, start: int, stop: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """Rows by their position in the run. Only the row groups that hold them are read."""
+        schema = self._select(columns)
+        tables = [schema.empty_table()]
+        for part, span in self._spans(start, stop):
+            with open_part(self.folder, part) as (_, file):
+                tables += [
+                    file.read_row_group(group, schema.names)[rows].cast(schema) for group, rows in _cut(file, span)
+                ]
+        return pa.concat_tables(tables)
+
+    def gradient_rows(
+        self, start: int, stop: int, columns: Sequence[str] = ()
+    ) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
+        """Rows by position, a row group at a time: their columns and `status`, which are `ok`, and those gradients."""
+        self._require_gradients()
+        for part, span in self._spans(start, stop):
+            yield from part_gradients(self.folder, self.manifest, part, self._select(columns).names, span)
 
     def parameter(self, name: str) -> Parameter:
         """Where a parameter lies in a full gradient, by any of its names."""
@@ -107,6 +126,15 @@ class Run:
         if name not in entries:
             raise Refusal(f"{self.folder} has no gradients of {name!r}. {suggest(name, entries)}")
         return entries[name]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((part.rows for part in self.parts), initial=0))
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[Part, range]]:
+        first = bisect_right(self._starts, start) - 1
+        for index in range(first, min(bisect_left(self._starts, stop), len(self.parts))):
+            yield self.parts[index], range(start - self._starts[index], stop - self._starts[index])
 
     def _require_gradients(self) -> None:
         if self.manifest.form == "norm":
@@ -125,21 +153,13 @@ class Run:
         return not self.entries[name].is_file and self.folder.exists(f"{name}/{MANIFEST}")
 
 
-def gradient_blocks(
-    folder: Folder, manifest: Manifest, part: Part, columns: Sequence[str]
-) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """One part's rows that are `ok`, a row group at a time. Each matrix is the caller's to keep or change."""
-    for table, valid, matrix in _groups(folder, manifest, part, columns):
-        if len(matrix):
-            yield (table if valid.all() else table.filter(valid)).select(columns), matrix
-
-
-def _groups(
-    folder: Folder, manifest: Manifest, part: Part, columns: Sequence[str]
+def part_gradients(
+    folder: Folder, manifest: Manifest, part: Part, columns: Sequence[str], span: range
 ) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
-    with _open_part(folder, part) as (raw, file):
+    """As `Run.gradient_rows`, within one part. Each matrix is the caller's to keep or change."""
+    with open_part(folder, part) as (raw, file):
         index = [file.schema.column(i).path for i in range(file.metadata.num_columns)].index("gradient.list.element")
-        for group in range(file.num_row_groups):
+        for group, rows in _cut(file, span):
             table = file.read_row_group(group, list(dict.fromkeys([*columns, "status"])), use_threads=False)
             valid = table["status"].to_numpy() == Status.OK.value
             matrix = np.empty((int(valid.sum()), manifest.width), manifest.dtype)
@@ -153,11 +173,22 @@ def _groups(
                 raw.seek(chunk.data_page_offset)
                 fetched = raw.read_buffer(chunk.total_compressed_size)
                 pages.decode(pa.BufferReader(fetched), 0, fetched.size, matrix)
-            yield table, valid, matrix
+            yield table[rows], valid[rows], matrix[valid[: rows.start].sum() : valid[: rows.stop].sum()]
+
+
+def _cut(file: pq.ParquetFile, span: range) -> Iterator[tuple[int, slice]]:
+    """The row groups that hold any of these rows, and where in each they are."""
+    first = 0
+    for group in range(file.num_row_groups):
+        count = file.metadata.row_group(group).num_rows
+        start, stop = max(span.start - first, 0), min(span.stop - first, count)
+        if start < stop:
+            yield group, slice(start, stop)
+        first += count
 
 
 @contextmanager
-def _open_part(folder: Folder, part: Part) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
+def open_part(folder: Folder, part: Part) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
     try:
         with folder.open(part.name) as raw:
             if raw.size() != part.bytes:

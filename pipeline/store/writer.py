@@ -52,6 +52,11 @@ class PartWriter:
         with suppress(Exception):  # closing a draft on a full disk fails too, and must not hide the first error
             self._draft.__exit__(_Abandoned, _Abandoned(), None)
 
+    @property
+    def rows(self) -> int:
+        """That the thread has taken so far."""
+        return self._statuses.total()
+
     def write(self, rows: Rows) -> Future[None]:
         """Queues the rows. Their arrays may be reused once the future is done."""
         if self._failure:
@@ -89,7 +94,7 @@ class PartWriter:
                 os.posix_fadvise(self._sink.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
 
     def _commit(self, truncated: int, check: Callable[[], None]) -> Part:
-        rows, statuses = self._statuses.total(), dict(sorted(self._statuses.items()))
+        rows, statuses = self.rows, dict(sorted(self._statuses.items()))
         note = {"format_version": FORMAT_VERSION, "key": self._key, "rows": rows, "statuses": statuses}
         checksum = self._file.finish(NOTE_KEY, json.dumps(note | {"truncated": truncated}).encode())
         part = Part(self._name, rows, self._file.size, checksum, statuses, truncated)

@@ -1,0 +1,41 @@
+"""How many rows go in a part and in a window, and whether the output fits."""
+
+import math
+from typing import TYPE_CHECKING
+
+from gradmill.store.rows import GROUP_BYTES
+
+if TYPE_CHECKING:
+    from torch import nn
+
+SCALAR_BYTES = 32  # of a row's id, loss, norm and status
+_PART_BYTES, _LARGEST_PART_BYTES = 512 << 20, 2 << 30
+_PART_WORK = 2**34  # parameters times rows: bounds the computation that a crash can cost
+_FEWEST_PARTS = 16
+
+
+def shard_rows(row_bytes: int, parameters: int, rows: int) -> int:
+    """Enough parts for several workers, each long enough that its audit and its footer cost little."""
+    by_size = max(_PART_BYTES // row_bytes, min(64, _LARGEST_PART_BYTES // row_bytes), 1)
+    by_work = max(_PART_WORK // max(parameters, 1), 256)
+    by_count = max(math.ceil(rows / _FEWEST_PARTS), 256)
+    return min(by_size, by_work, by_count, 1 << 16)
+
+
+def window_rows(row_bytes: int, memory: int | None) -> int:
+    """The rows that are sorted into batches together and then written. Wide rows still need a batch of some size."""
+    wanted = max(GROUP_BYTES // row_bytes, 16)
+    affordable = (2 << 30 if memory is None else memory // 8) // row_bytes
+    return max(1, min(wanted, affordable, 8192))
+
+
+def model_bytes(model: "nn.Module") -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def readable(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} PB"

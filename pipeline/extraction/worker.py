@@ -1,0 +1,107 @@
+"""The work on one shard: source -> batch -> engine -> writer."""
+
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from gradmill.data.sources import open_source
+from gradmill.engine.memory import is_out_of_memory
+from gradmill.errors import Refusal, RunFailed
+from gradmill.extraction.compute import Computer, Progress, no_progress
+from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, too_many_errors
+from gradmill.extraction.sizes import model_bytes, readable, window_rows
+from gradmill.status import Status
+from gradmill.store.folder import Folder
+from gradmill.store.lock import is_held_by
+from gradmill.store.manifest import part_key
+from gradmill.store.parts import recover
+from gradmill.store.writer import PartWriter
+from gradmill.tasks.task import build_task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_OVERHEAD = 96 << 20  # a window of input, and a row group of the other columns
+
+
+class ShardWorker:
+    """Loads the model once. `memory` is the bytes of host memory that it may use in all."""
+
+    def __init__(self, spec: WorkerSpec, device: str = "cpu", memory: int | None = None) -> None:
+        config = spec.config
+        self._spec = spec
+        self._folder = Folder(str(config.output.path))
+        self._source = open_source(config.data, facts=spec.facts)
+        task = build_task(
+            config.model, config.task, config.data, spec.facts, extra=config.output.extra, device=device, quiet=True
+        )
+        if task.fingerprints()["weights"] != spec.weights:
+            raise Refusal(
+                "A worker loaded other weights than the driver did. The checkpoint changed during the run, differs "
+                "between nodes, or model.build gives other weights each time."
+            )
+        if memory is not None and device == "cpu":
+            memory -= model_bytes(task.model)
+        self._window_rows = min(window_rows(spec.row_bytes, memory), spec.most_rows)
+        if memory is not None and device == "cpu":
+            held = (3 * self._window_rows + 4) * spec.row_bytes  # two buffers, a batch out of order, and the mean
+            memory = max(memory - held - _OVERHEAD, memory // 4, 1 << 24)
+        self._computer = Computer(config, task, memory if device == "cpu" else None)
+        self._buffers = self._allocate()
+
+    def __call__(self, assignment: Assignment, progress: Progress = no_progress) -> ShardResult:
+        name, key = assignment.name, part_key(self._spec.identity, assignment.shard.to_json())
+        if self._folder.exists(name) and (part := recover(self._folder, name, key)):
+            return ShardResult(part)  # an earlier attempt died between finishing it and saying so
+        computer, engine = self._computer, self._computer.engine
+        computer.progress, computer.needs_audit, computer.seconds = progress, True, 0.0
+        events_before, started = engine.out_of_memory_events, time.perf_counter()
+        truncated = errors = 0
+        waited = 0.0
+        writes: list[Future[None]] = []
+        with PartWriter(self._folder, name, key, self._spec.part_format) as writer:
+            for window in self._source.read(assignment.shard, self._window_rows):
+                if len(writes) == len(self._buffers):
+                    waiting_since = time.perf_counter()
+                    writes.pop(0).result()
+                    waited += time.perf_counter() - waiting_since
+                self._buffers.reverse()
+                rows = computer(window, self._buffers[0])
+                truncated += window.truncated
+                errors += rows.status.count(Status.ERROR)
+                if errors > self._spec.allowed_errors:
+                    row = list(rows.status).index(Status.ERROR)
+                    example = f"{window.ids[row].as_py()!r}: {rows.error[row]}"
+                    raise too_many_errors(errors, self._spec.config.output.max_error_share, [example])
+                writes.append(writer.write(rows))
+            reading = time.perf_counter() - started - waited - computer.seconds
+            part = writer.commit(truncated, check=lambda: self._check_commit(assignment, writer))
+        seconds = {"read": reading, "compute": computer.seconds, "write": writer.seconds}
+        return ShardResult(part, seconds, engine.out_of_memory_events - events_before, dict(engine.slow_parameters))
+
+    def shrink(self) -> None:
+        """After a worker was killed on the shard that comes next."""
+        self._computer.engine.shrink()
+        self._window_rows = max(1, self._window_rows // 2)
+        self._buffers.clear()
+        self._buffers = self._allocate()
+
+    def _allocate(self) -> "list[Tensor]":
+        try:
+            return [self._computer.buffer(self._window_rows) for _ in range(2)]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        raise RunFailed(
+            f"A worker has no room for {2 * self._window_rows} rows of {readable(self._spec.row_bytes)}. Raise "
+            "cluster.worker_memory, set gradient.form=sketch, or select fewer parameters with gradient.params."
+        )
+
+    def _check_commit(self, assignment: Assignment, writer: PartWriter) -> None:
+        if writer.rows != assignment.rows:
+            raise RunFailed(f"{assignment} was planned with {assignment.rows} rows, and {writer.rows} were read.")
+        # A worker can outlive its driver, and the next run may have other settings.
+        if not is_held_by(self._folder, self._spec.lock_token):
+            raise RunFailed(
+                f"This run no longer holds {self._folder}, or this worker sees another folder of that name."
+            )
