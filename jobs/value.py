@@ -1,0 +1,83 @@
+"""`gradmill value`: extracts the training set and the query set, then scores. Skips what is already done."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gradmill.data.config import DataConfig
+from gradmill.errors import Refusal, suggest
+from gradmill.jobs.config import ExtractJob
+from gradmill.jobs.extract import extract
+from gradmill.jobs.launch import launch
+from gradmill.jobs.score import ScoreJob, score
+from gradmill.uris import join
+from gradmill.valuation.config import ScoreOptions, ScoreOutput
+
+
+@dataclass
+class ValueJob(ExtractJob):
+    query: dict[str, Any] = field(default_factory=dict)  # keys of `data` that differ for the query set; optional
+    score: ScoreOptions = field(default_factory=ScoreOptions)
+
+    def validate(self) -> None:
+        super().validate()
+        self.score.validate()
+        if self.gradient.form == "norm":
+            raise Refusal("gradient.form=norm stores no gradients to score. Set it to sketch or full.")
+        if self.score.method == "trak" and not self.task.margin:
+            raise Refusal("score.method=trak needs margin gradients. Set task.margin=true.")
+        query = self.query_data()
+        self.score.check_columns(self.data.keep, query and query.keep)
+
+    def query_data(self) -> DataConfig | None:
+        if not self.query:
+            return None
+        known = [key.name for key in fields(DataConfig)]
+        for key in self.query.keys() - set(known):
+            raise Refusal(f"There is no key query.{key}. {suggest(key, known)}")
+        if self.query.get("path") is None and self.query.get("build") is None:
+            raise Refusal("query names no data. Set query.path or query.build.")
+        try:
+            typed = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(DataConfig), self.query))
+        except OmegaConfBaseException as error:
+            raise Refusal(f"Wrong value for query.{error.full_key}: {str(error).splitlines()[0]}") from None
+        given = {key: getattr(typed, key) for key in ("path", "build", *self.query)}
+        if isinstance(given["build"], dict) and "_target_" not in given["build"] and isinstance(self.data.build, dict):
+            given["build"] = self.data.build | given["build"]  # the same builder, with other arguments
+        return replace(self.data, **given)
+
+
+def main(argv: list[str]) -> None:
+    launch("value", ValueJob, value, argv, example="digits_value")
+
+
+def value(job: ValueJob) -> None:
+    from gradmill.store.reader import Run
+
+    root = str(job.output.path)
+    # The report's share of each layer cannot be read off a sketch.
+    wanted = ["param_norms"] if job.gradient.form == "sketch" else []
+    train = _extraction(job, job.data, "train", wanted)
+    query = job.query_data()
+    extract(train)
+    if query is not None:
+        # The query set may lack some classes and categories, and would then number the rest differently.
+        facts = Run(str(train.output.path)).manifest.facts
+        query = replace(query, classes=query.classes or facts.get("classes"))
+        extract(_extraction(job, query, "query", []))
+    scoring = ScoreJob(
+        **vars(job.score),
+        train=train.output.path,
+        query=query and join(root, "query"),
+        output=ScoreOutput(join(root, "scores"), job.output.overwrite),
+        cluster=job.cluster,
+    )
+    score(scoring, refresh=True, data=(job.data, query))
+
+
+def _extraction(job: ValueJob, data: DataConfig, name: str, extra: list[str]) -> ExtractJob:
+    columns = list(dict.fromkeys([*job.output.extra, *extra]))
+    output = replace(job.output, path=join(str(job.output.path), name), extra=columns)
+    return ExtractJob(job.model, data, job.task, job.gradient, output, job.cluster)

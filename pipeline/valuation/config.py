@@ -1,0 +1,108 @@
+"""The keys of `gradmill score`, and the `score` section of `gradmill value`."""
+
+import math
+from dataclasses import dataclass, field
+
+from gradmill.data.config import check_choice
+from gradmill.errors import Refusal
+
+METHODS = ("influence", "dot", "cosine", "trak")
+MOMENTS = ("plain", "balanced")
+# As a multiple of the mean eigenvalue. Against real retraining, the best value lay between 1 and 4 for every model tried.
+DEFAULT_DAMPING = 2.0
+OWN_COLUMNS = ("self_influence", "value", "best_group")
+
+
+@dataclass
+class ScoreOptions:
+    method: str = "influence"  # influence | dot | cosine | trak
+    damping: float | None = None  # a multiple of the moment's mean eigenvalue; chosen by default, and recorded
+    moment: str = "plain"  # or balanced: each gradient enters the moment divided by its norm
+    max_width: int = 8192  # influence and trak hash wider gradients down to this width
+    top_k: int = 10  # how many helpful, and how many harmful, samples to list for each query
+    sum_by: list[str] = field(default_factory=list)  # kept columns of the training run to sum the values by
+    query_group: str | None = None  # a kept column of the query run: the value is then the best group's mean
+
+    @property
+    def preconditioned(self) -> bool:
+        return self.method in ("influence", "trak")
+
+    @property
+    def chosen_damping(self) -> float:
+        return DEFAULT_DAMPING if self.damping is None else self.damping
+
+    def validate(self) -> None:
+        check_choice("method", self.method, METHODS)
+        check_choice("moment", self.moment, MOMENTS)
+        if not 0 < self.chosen_damping < math.inf:
+            raise Refusal(
+                f"damping is {self.damping}. Give a positive multiple of the mean eigenvalue, or null to have it chosen."
+            )
+        for key in ("top_k", "max_width"):
+            if getattr(self, key) < 1:
+                raise Refusal(f"{key} is {getattr(self, key)}. Give 1 or more.")
+
+    def check_columns(self, train_kept: list[str], query_kept: list[str] | None) -> None:
+        """Refuses what the runs' kept columns cannot serve. `query_kept` is None where there is no query."""
+        if clashes := [name for name in train_kept if name.lower() in OWN_COLUMNS]:
+            raise Refusal(
+                f"The training run keeps {', '.join(clashes)}, which the table of values has a column for already. "
+                "Rename it in the input, or leave it out of data.keep and join on sample_id."
+            )
+        for name in self.sum_by:
+            _check_kept("sum_by", name, "training", train_kept)
+        if self.query_group is not None:
+            if query_kept is None:
+                raise Refusal("query_group is set, but there is no query. Give one, or leave query_group out.")
+            _check_kept("query_group", self.query_group, "query", query_kept)
+
+
+@dataclass
+class Checkpoint:
+    train: str | None = None  # a finished run of the training set at this checkpoint
+    query: str | None = None  # and one of the query set
+    weight: float = 1.0  # its scores are multiplied by this: the learning rate for TracIn, 1/n for an ensemble
+
+
+@dataclass
+class ScoreOutput:
+    path: str | None = None  # a folder or URI; by default runs/<config name>
+    overwrite: bool = False  # replace scores that came from other runs or settings
+    shard_rows: int | None = None  # training rows in a piece of work, and in a part of values/; by default chosen
+
+
+@dataclass
+class ScoreConfig(ScoreOptions):
+    train: str | None = None  # a finished run
+    query: str | None = None  # optional: a run with the same model, parameters and sketch
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # instead of those two: one entry for each checkpoint
+    output: ScoreOutput = field(default_factory=ScoreOutput)
+
+    @property
+    def pairs(self) -> list[Checkpoint]:
+        return self.checkpoints or [Checkpoint(self.train, self.query)]
+
+    def validate(self) -> None:
+        super().validate()
+        if self.checkpoints and (self.train or self.query):
+            raise Refusal("Set either train and query, or checkpoints, and not both.")
+        if not all(pair.train for pair in self.pairs):
+            where = "An entry of checkpoints has no train" if self.checkpoints else "train is not set"
+            raise Refusal(f"{where}. Give the folder of a finished run, as in train=runs/train.")
+        if len({bool(pair.query) for pair in self.pairs}) > 1:
+            raise Refusal("Some entries of checkpoints have a query and some have none. Give one in all, or in none.")
+        for pair in self.pairs:
+            if not 0 < pair.weight < math.inf:
+                raise Refusal(f"A checkpoint's weight is {pair.weight}. Give a positive number.")
+        if self.output.shard_rows is not None and self.output.shard_rows < 1:
+            raise Refusal(f"output.shard_rows is {self.output.shard_rows}. Give 1 or more, or null to have it chosen.")
+        if not self.output.path:
+            raise Refusal("output.path is not set. Give a folder for the scores.")
+
+
+def _check_kept(key: str, name: str, role: str, kept: list[str]) -> None:
+    if name not in kept:
+        raise Refusal(
+            f"{key} names {name!r}, which the {role} run does not keep (it keeps {', '.join(kept) or 'no column'}). "
+            f"Extract it with data.keep=[{name}]."
+        )

@@ -1,0 +1,133 @@
+"""What the report shows, drawn from the finished tables. Its size does not grow with theirs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradmill.data.config import DataConfig
+from gradmill.valuation.charts import Histogram
+from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.previews import Previews
+from gradmill.valuation.runs import Pair, has_margin
+
+SUSPECTS, EXTREMES, QUERIES, NEAREST, GROUPS, LAYERS = 24, 12, 50, 5, 20, 40
+_SAMPLE = 100_000
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Query:
+    row: Row
+    helpful: list[Row] = field(default_factory=list)
+    harmful: list[Row] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    histograms: dict[str, Histogram]
+    suspects: list[Row]
+    helpful: list[Row]
+    harmful: list[Row]
+    queries: list[Query]
+    totals: dict[str, tuple[list[Row], int]]  # by column: the groups to show, and how many there are
+    layers: dict[str, float]
+    margin: bool
+    train_previews: Previews
+    query_previews: Previews
+
+
+def collect_findings(
+    folder: ScoresFolder,
+    pair: Pair,
+    usable_queries: np.ndarray,
+    layers: dict[str, float],
+    data: tuple[DataConfig, DataConfig | None] | None,
+) -> Findings:
+    valued = pair.query is not None
+    suspects = _leading(folder, "self_influence", "descending", SUSPECTS)
+    helpful = _leading(folder, "value", "descending", EXTREMES) if valued else []
+    harmful = _leading(folder, "value", "ascending", EXTREMES) if valued else []
+    queries = _queries(folder, pair, usable_queries)
+    shown = [*suspects, *helpful, *harmful, *(row for query in queries for row in (*query.helpful, *query.harmful))]
+    train_data, query_data = data or (None, None)
+    return Findings(
+        histograms=_histograms(folder, ["loss", "grad_norm", "self_influence", *["value"] * valued], len(pair.train)),
+        suspects=suspects,
+        helpful=helpful,
+        harmful=harmful,
+        queries=queries,
+        totals=_totals(folder),
+        layers=_coarsened(layers),
+        margin=has_margin(pair.train),
+        train_previews=Previews(pair.train, train_data, [row["sample_id"] for row in shown]),
+        query_previews=Previews(pair.query, query_data, [query.row["sample_id"] for query in queries]),
+    )
+
+
+def _histograms(folder: ScoresFolder, columns: list[str], rows: int) -> dict[str, Histogram]:
+    ends, samples = [], []
+    for part in filter(len, folder.read_table(VALUES, columns)):
+        numbers = np.stack([column.to_numpy() for column in part.columns], dtype=np.float64)
+        ends += [numbers.min(1), numbers.max(1)]
+        samples.append(numbers[:, :: 1 + rows // _SAMPLE].copy())
+    bounds = zip(columns, np.min(ends, axis=0), np.max(ends, axis=0), np.concatenate(samples, axis=1))
+    histograms = {name: Histogram(low, high, sample) for name, low, high, sample in bounds}
+    for part in folder.read_table(VALUES, columns):
+        for name, histogram in histograms.items():
+            histogram.add(part[name].to_numpy().astype(np.float64))
+    return histograms
+
+
+def _leading(folder: ScoresFolder, column: str, order: str, count: int) -> list[Row]:
+    best: list[pa.Table] = []
+    for part in filter(len, folder.read_table(VALUES)):
+        table = pa.concat_tables([*best, part])
+        best = [table.take(pc.select_k_unstable(table, count, [(column, order), ("sample_id", "ascending")]))]
+    return best[0].to_pylist()
+
+
+def _queries(folder: ScoresFolder, pair: Pair, usable: np.ndarray) -> list[Query]:
+    """Those that the model does worst on, since they are the ones that people want explained."""
+    if pair.query is None:
+        return []
+    table = pair.query.to_arrow(["sample_id", "loss", *pair.query.manifest.keep]).take(usable)
+    table = table.sort_by([("loss", "descending")])[:QUERIES]
+    queries = {row["sample_id"]: Query(row) for row in table.to_pylist()}
+    links = pa.concat_tables(folder.read_table(NEIGHBORS))
+    links = links.filter(pc.field("query_id").isin(table["sample_id"]) & (pc.abs(pc.field("rank")) <= NEAREST))
+    linked = pc.field("sample_id").isin(links["sample_id"])
+    rows = {row["sample_id"]: row for part in folder.read_table(VALUES) for row in part.filter(linked).to_pylist()}
+    for link in links.to_pylist():
+        query = queries[link["query_id"]]
+        (query.helpful if link["rank"] > 0 else query.harmful).append(rows[link["sample_id"]] | {"": link["score"]})
+    return list(queries.values())
+
+
+def _totals(folder: ScoresFolder) -> dict[str, tuple[list[Row], int]]:
+    totals = {}
+    for table in folder.read_table(TOTALS):
+        ends = [table] if len(table) <= GROUPS else [table[: GROUPS // 2], table[-GROUPS // 2 :]]
+        totals[table["column"][0].as_py()] = pa.concat_tables(ends).to_pylist(), len(table)
+    return totals
+
+
+def _coarsened(layers: dict[str, float]) -> dict[str, float]:
+    """Joins layers into their parent modules, the deepest first, until they are few enough to read."""
+    while len(layers) > LAYERS and (depth := max(name.count(".") for name in layers)):
+        joined: dict[str, float] = {}
+        for name, square in layers.items():
+            parent = ".".join(name.split(".")[:depth])
+            joined[parent] = joined.get(parent, 0.0) + square
+        if len(joined) < LAYERS // 8:
+            break
+        layers = joined
+    if len(layers) <= LAYERS:
+        return layers
+    largest = set(sorted(layers, key=layers.__getitem__)[1 - LAYERS :])
+    rest = sum(square for name, square in layers.items() if name not in largest)
+    shown = {name: square for name, square in layers.items() if name in largest}
+    return shown | {f"{len(layers) - len(shown):,} other layers": rest}

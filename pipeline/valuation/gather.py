@@ -1,0 +1,92 @@
+"""Joins what the workers left for each piece, one piece at a time and in a fixed order."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from gradmill.status import Status
+from gradmill.store.reader import Run
+from gradmill.valuation import algebra
+from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, WORK, ScoresFolder
+from gradmill.valuation.plan import Piece, Spec
+from gradmill.valuation.runs import Pair
+
+
+def store_whitener(folder: ScoresFolder, spec: Spec, checkpoint: int, train: Run, pieces: list[Piece]) -> None:
+    moments = (torch.from_numpy(found["moment"]) for found in _results(folder, spec, pieces))
+    total = next(moments)
+    for moment in moments:
+        total += moment
+    total /= train.manifest.statuses[Status.OK]
+    whitener, ridge = algebra.whitener(total, spec.config.chosen_damping)
+    folder.write_arrays(spec.whitener_of(checkpoint), {"whitener": whitener.numpy(), "ridge": ridge})
+    for piece in pieces:
+        folder.delete(f"{WORK}/{spec.result_of(piece)}")
+
+
+def write_neighbors(folder: ScoresFolder, spec: Spec, pair: Pair, pieces: list[Piece]) -> None:
+    if pair.query is None:
+        return
+    signs = {"helpful": 1, "harmful": -1}
+    leaders = {side: algebra.Leaders(spec.config.top_k) for side in signs}
+    for found in _results(folder, spec, pieces):
+        for side, sign in signs.items():
+            leaders[side].add(sign * torch.from_numpy(found[side]), torch.from_numpy(found[f"{side}_rows"]))
+    (helpful, helpful_rows), (harmful, harmful_rows) = (leaders[side].result() for side in signs)
+    ranks = np.arange(1, helpful.shape[1] + 1, dtype=np.int32)
+    table = {
+        "query_id": _ids_at(pair.query, np.repeat(spec.queries, 2 * len(ranks))),
+        "sample_id": _ids_at(pair.train, torch.cat([helpful_rows, harmful_rows], dim=1).flatten().numpy()),
+        "score": torch.cat([helpful, -harmful], dim=1).flatten().double().numpy(),
+        "rank": np.tile(np.concatenate([ranks, -ranks]), len(spec.queries)),
+    }
+    folder.write_table(NEIGHBORS, 0, pa.table(table))
+
+
+def write_totals(folder: ScoresFolder, columns: list[str]) -> None:
+    """One table for all the columns, so a group is named by its value as text."""
+    for index, column in enumerate(dict.fromkeys(columns)):
+        totals = None
+        for part in folder.read_table(VALUES):
+            summed = [name for name in ("self_influence", "value") if name in part.column_names]
+            rows = {"group": part[column].cast(pa.string()), "rows": np.ones(len(part), dtype=np.int64)}
+            table = pa.table(rows | {name: part[name] for name in summed})
+            table = table if totals is None else pa.concat_tables([totals, table])
+            sums = table.group_by("group", use_threads=False).aggregate([(name, "sum") for name in ["rows", *summed]])
+            totals = pa.table({name: sums[name if name == "group" else f"{name}_sum"] for name in table.column_names})
+        assert totals is not None
+        totals = totals.sort_by([(totals.column_names[-1], "descending")])
+        folder.write_table(TOTALS, index, totals.add_column(0, "column", pa.repeat(column, len(totals))))
+
+
+def layer_squares(folder: ScoresFolder, spec: Spec, train: Run, pieces: list[Piece]) -> dict[str, float]:
+    """The squared norms of the training gradients, summed for each layer. Empty where the run cannot tell."""
+    squares = np.zeros(len(train.layout))
+    if train.manifest.form == "full":
+        for found in _results(folder, spec, pieces):
+            squares += found["layers"]
+    elif "param_norms" in train.manifest.extra:
+        for batch in train.batches(["param_norms"]):
+            squares += np.square(batch[0].flatten().to_numpy().reshape(-1, len(squares)), dtype=np.float64).sum(0)
+    layers: dict[str, float] = {}
+    for entry, square in zip(train.layout, squares):
+        name = entry.name.rpartition(".")[0] or entry.name
+        layers[name] = layers.get(name, 0.0) + float(square)
+    return layers if squares.any() else {}
+
+
+def _results(folder: ScoresFolder, spec: Spec, pieces: list[Piece]) -> Iterator[dict[str, np.ndarray]]:
+    return (folder.read_arrays(spec.result_of(piece)) for piece in pieces)
+
+
+def _ids_at(run: Run, positions: np.ndarray) -> pa.Array:
+    wanted, order = np.unique(positions, return_inverse=True)
+    found, start = [], 0
+    for batch in run.batches(["sample_id"]):
+        first, last = np.searchsorted(wanted, [start, start + len(batch)])
+        found.append(batch[0].take(wanted[first:last] - start))
+        start += len(batch)
+    return pc.take(pa.concat_arrays(found), order)

@@ -1,0 +1,77 @@
+"""How scoring is cut into pieces of work. The cuts depend on the runs alone, never on the workers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradmill.store.reader import Run
+from gradmill.valuation.config import ScoreConfig
+
+_MOST_ROWS = 8192  # of a piece to score, whose scores against a block of queries are held at once
+_PIECE_NUMBERS = 2**25
+_MOST_MOMENTS = 256
+_LEAST_FLOAT32_DAMPING = 0.1  # below it, the rounding of float32 would show in the inverse
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows [start, stop) of the training set: to add to one checkpoint's moment, or else to score."""
+
+    index: int
+    start: int
+    stop: int
+    moment_of: int | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    def __str__(self) -> str:
+        what = "scores" if self.moment_of is None else "second moment"
+        return f"the {what} of rows {self.start:,} to {self.stop - 1:,}"
+
+
+@dataclass
+class Spec:
+    """All that a worker needs. Its paths are absolute."""
+
+    config: ScoreConfig
+    key: str  # in the name of every intermediate result, so that those of other settings are never taken up
+    dtype: str  # of the arithmetic
+    queries: np.ndarray  # the positions of the usable rows of the query runs
+    groups: np.ndarray  # the index of each one's group
+    group_names: list[str | None]
+
+    def result_of(self, piece: Piece) -> str:
+        stage = "scores" if piece.moment_of is None else f"moment-{piece.moment_of}"
+        return f"{self.key}-{stage}-{piece.start}-{piece.stop}.arrays"
+
+    def whitener_of(self, checkpoint: int) -> str:
+        return f"{self.key}-whitener-{checkpoint}.arrays"
+
+
+def scored_width(config: ScoreConfig, run: Run) -> int:
+    return min(run.manifest.width, config.max_width) if config.preconditioned else run.manifest.width
+
+
+def choose_dtype(config: ScoreConfig, runs: list[Run]) -> str:
+    delicate = config.preconditioned and config.chosen_damping < _LEAST_FLOAT32_DAMPING
+    return "float64" if delicate or any(run.manifest.dtype == "float64" for run in runs) else "float32"
+
+
+def moment_pieces(config: ScoreConfig, run: Run, checkpoint: int) -> list[Piece]:
+    """Each leaves a whole matrix behind, so it reads at least four times as many numbers as that holds."""
+    numbers = max(4 * scored_width(config, run) ** 2, _PIECE_NUMBERS)
+    rows = config.output.shard_rows or math.ceil(numbers / run.manifest.width)
+    return cut(len(run), max(rows, math.ceil(len(run) / _MOST_MOMENTS)), checkpoint)
+
+
+def score_rows(config: ScoreConfig, run: Run, queries: int) -> int:
+    """A piece may have to read the queries anew, so it has at least as many rows as they do."""
+    return config.output.shard_rows or min(_MOST_ROWS, max(_PIECE_NUMBERS // run.manifest.width, queries, 1))
+
+
+def cut(total: int, rows: int, moment_of: int | None = None) -> list[Piece]:
+    starts = range(0, total, rows)
+    return [Piece(index, start, min(start + rows, total), moment_of) for index, start in enumerate(starts)]

@@ -1,0 +1,94 @@
+"""The text or a small picture of each sample that the report shows."""
+
+import base64
+import io
+import logging
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from gradmill.data.config import DataConfig
+from gradmill.store.reader import Run
+from gradmill.targets import require
+from gradmill.uris import redact
+
+log = logging.getLogger(__name__)
+_CHARACTERS = 400
+_NUMBERS = 12
+_PIXELS = 96
+_SMALLEST_SIDE = 5
+
+
+@dataclass
+class Picture:
+    uri: str
+    tiny: bool  # to be shown with sharp pixels
+
+
+class Previews:
+    """The scores stand without them, so a failure here is only a notice on the page."""
+
+    def __init__(self, run: Run | None, data: DataConfig | None, ids: list[Any]) -> None:
+        self.kept = [] if run is None else run.manifest.keep
+        self.by_id: dict[Any, str | Picture] = {}
+        self.notice: str | None = None
+        if run is None or not ids:
+            return
+        try:
+            samples = _fetch(run, data, list(dict.fromkeys(ids)))
+            self.by_id = {id: preview(sample) for id, sample in samples.items()}
+        except Exception as error:
+            self.notice = redact(f"The samples of {run.folder} are shown by id alone: {error}")
+            log.warning("%s", self.notice)
+
+
+def preview(sample: Any) -> str | Picture:
+    if isinstance(sample, str):
+        return shortened(sample, _CHARACTERS)
+    if not isinstance(sample, np.ndarray):
+        return _picture(sample)
+    if (pixels := _pixels(sample)) is not None:
+        return _picture(require("PIL.Image", "Showing images").fromarray(pixels))
+    first = [f"{x:.4g}" if isinstance(x, float) else str(x) for x in sample.ravel()[:_NUMBERS].tolist()]
+    return shortened(", ".join(first), _CHARACTERS) + (f", … ({sample.size:,} in all)" * (sample.size > _NUMBERS))
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends: the end of a long prompt is where the answer is."""
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-most // 3 :]}"
+
+
+def _fetch(run: Run, data: DataConfig | None, ids: list[Any]) -> dict[Any, Any]:
+    from gradmill.data.sources import open_source
+
+    if data is None:
+        recorded = run.manifest.config.get("data", {})
+        data = DataConfig(**{key.name: recorded[key.name] for key in fields(DataConfig) if key.name in recorded})
+        if data.path is None:
+            # A run may come from anyone, so the code that its manifest names is never imported.
+            raise LookupError("they come from data.build, which only `gradmill value` runs for the report.")
+    return open_source(replace(data, transform=None), facts=run.manifest.facts).fetch(ids)
+
+
+def _pixels(array: np.ndarray) -> np.ndarray | None:
+    """The array as 8-bit [height, width] or [height, width, 3], if it has the shape of an image."""
+    array = array.squeeze()
+    if array.ndim == 3 and array.shape[0] in (3, 4) and array.shape[2] not in (3, 4):
+        array = array.transpose(1, 2, 0)
+    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if not is_image or min(array.shape[:2]) < _SMALLEST_SIDE or array.dtype.kind not in "biuf":
+        return None
+    numbers = np.nan_to_num(array[..., :3] if array.ndim == 3 else array, posinf=0, neginf=0).astype(np.float64)
+    return (255 * (numbers - numbers.min()) / (np.ptp(numbers) or 1)).round().astype(np.uint8)
+
+
+def _picture(image: Any) -> Picture:
+    tiny = max(image.size) <= _PIXELS // 3
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    image = image.copy()
+    image.thumbnail((_PIXELS, _PIXELS))
+    kind, content = "png" if tiny else "jpeg", io.BytesIO()
+    image.save(content, kind, quality=70)
+    return Picture(f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}", tiny)

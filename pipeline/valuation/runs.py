@@ -1,0 +1,128 @@
+"""The runs that are scored together, and the checks that their gradients can be compared."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from gradmill.errors import Refusal
+from gradmill.status import Status
+from gradmill.store.ledger import listed
+from gradmill.store.manifest import Manifest, digest
+from gradmill.store.reader import Run
+from gradmill.valuation.config import ScoreConfig
+
+
+@dataclass
+class Pair:
+    """The runs of one checkpoint."""
+
+    train: Run
+    query: Run | None
+    weight: float
+
+
+def open_pairs(config: ScoreConfig) -> list[Pair]:
+    return [Pair(Run(str(p.train)), Run(p.query) if p.query else None, p.weight) for p in config.pairs]
+
+
+def check_pairs(config: ScoreConfig, pairs: list[Pair]) -> None:
+    first = pairs[0]
+    for pair in pairs:
+        _check_run(pair.train)
+        _check_same_samples(first.train, pair.train)
+        if pair.query is not None and first.query is not None:
+            _check_run(pair.query)
+            _check_same_samples(first.query, pair.query)
+            if differences := list(_differences(pair.train.manifest, pair.query.manifest)):
+                raise Refusal(
+                    f"The gradients in {pair.train.folder} and {pair.query.folder} cannot be compared:\n"
+                    + "".join(f"  {difference}\n" for difference in differences)
+                    + "Extract both with the same model and gradient sections; `gradmill value` does that."
+                )
+        if config.method == "trak" and not has_margin(pair.train):
+            raise Refusal(
+                f"method=trak needs margin gradients, and {pair.train.folder} holds those of the loss. "
+                "Extract with task.margin=true, or use method=influence."
+            )
+    config.check_columns(first.train.manifest.keep, None if first.query is None else first.query.manifest.keep)
+
+
+def has_margin(run: Run) -> bool:
+    return bool(run.manifest.config.get("task", {}).get("margin"))
+
+
+def fingerprint(run: Run | None) -> str | None:
+    """Changes with the run's content, and not with its place."""
+    return None if run is None else digest([run.manifest.identity, [part.xxh3 for part in run.parts]])
+
+
+def usable_rows(runs: list[Run]) -> np.ndarray:
+    """Which rows have a gradient in every one of the runs."""
+    masks = [run.to_arrow(["status"])["status"].to_numpy() == Status.OK.value for run in runs]
+    return np.logical_and.reduce(masks)
+
+
+def _check_run(run: Run) -> None:
+    manifest = run.manifest
+    if manifest.kind == "recording":
+        raise Refusal(
+            f"{run.folder} was recorded during training, so each step's gradients belong to other weights. "
+            "Extract from saved checkpoints, and list those runs under `checkpoints`."
+        )
+    if not run.finished:
+        raise Refusal(f"{run.folder} is unfinished. Run its extraction again, which resumes, and then score it.")
+    if manifest.form == "norm":
+        raise Refusal(
+            f"{run.folder} holds norms only, and scoring needs gradients. Extract with gradient.form=sketch or full."
+        )
+    if damaged := manifest.damaged(run.entries):
+        raise Refusal(
+            f"{run.folder} is damaged: {listed(f'{name} {fault}' for name, fault in damaged.items())}. "
+            "Run its extraction again, which writes those parts anew."
+        )
+    if not manifest.statuses.get(Status.OK):
+        raise Refusal(f"No row of {run.folder} has a gradient. `gradmill status` shows why.")
+
+
+def _check_same_samples(first: Run, other: Run) -> None:
+    if other is first:
+        return
+    data = [run.manifest.fingerprints.get("data") for run in (first, other)]
+    if len(first) != len(other) or _ids_digest(first) != _ids_digest(other):
+        fault = f"do not have the same ids in the same order ({len(first):,} and {len(other):,} rows)"
+    elif data[0] != data[1]:
+        fault = "come from different data"
+    else:
+        return
+    raise Refusal(f"{first.folder} and {other.folder} {fault}. Extract every checkpoint from the same files.")
+
+
+def _ids_digest(run: Run) -> str:
+    hashed = xxhash.xxh3_128()
+    for batch in run.batches(["sample_id"]):
+        hashed.update("".join(f"{id!r}\n" for id in batch["sample_id"].to_pylist()).encode())
+    return hashed.hexdigest()
+
+
+def _differences(train: Manifest, query: Manifest) -> Iterator[str]:
+    for name in ("weights", "model code"):
+        if train.fingerprints.get(name) != query.fingerprints.get(name):
+            yield f"{name}: not the same"
+    for key in sorted(train.settings.keys() | query.settings.keys()):
+        if key.startswith("model.") and train.settings.get(key) != query.settings.get(key):
+            yield f"{key}: {train.settings.get(key)!r} and {query.settings.get(key)!r}"
+    layouts = [[f"{entry.name}{list(entry.shape)}" for entry in manifest.layout] for manifest in (train, query)]
+    if layouts[0] != layouts[1]:
+        alone = sorted(set(layouts[0]) ^ set(layouts[1]))
+        yield f"parameters: only one of them has {listed(alone)}" if alone else "parameters: in another order"
+    if train.form != query.form:
+        yield f"gradient.form: {train.form} and {query.form}"
+    elif train.sketch and query.sketch:
+        for key in train.sketch:
+            if train.sketch[key] != query.sketch.get(key):
+                yield f"sketch {key}: {train.sketch[key]} and {query.sketch.get(key)}"
+    classes = [manifest.facts.get("classes") or [] for manifest in (train, query)]
+    if any(str(one) != str(other) for one, other in zip(*classes)):
+        yield f"classes: {listed(map(str, classes[0]))} and {listed(map(str, classes[1]))} (set data.classes for both)"
