@@ -14,7 +14,7 @@ _ARROW_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
 _URI = re.compile(r"[A-Za-z][\w+.:-]*://")
 _QUERY = re.compile(r"\?[\w.-]+=.*$")  # a lone `?` is a glob's wildcard
 # People paste secret keys with their slashes unescaped. Azure's `container@account` holds no secret.
-_PASSWORD = re.compile(r"(?<=://)(?P<user>[^\s/@:]*):(?!\d+/)(?P<password>[^\s@]*)@")
+_PASSWORD = re.compile(r"(?<=://)(?P<user>[^\s/@:]*):(?P<password>[^\s@]*)@")
 _BARE_TOKEN = re.compile(r"(https?://)[^\s/@]+@")
 _SECRET_NAME = (
     r"(?:[\w.-]*(?:secret|password|passwd|credential|signature|access[_-]?key|api[_-]?key|account[_-]?key)[\w.-]*"

@@ -149,7 +149,7 @@ class Extraction:
 
     def _begin(self, lock: Lock) -> None:
         manifest, output = self.plan.manifest, self._config.output
-        for note in parameter_notes(manifest.slow_parameters, manifest.unused_parameters):
+        for note in parameter_notes({}, manifest.unused_parameters):  # the trial's engine has named the slow ones
             log.warning("%s", note)
         if self.plan.obsolete:
             log.info("Deleting parts that are damaged, out of date or overwritten: %s", listed(self.plan.obsolete))

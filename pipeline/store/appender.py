@@ -154,9 +154,9 @@ class Appender:
             self._text_ids = isinstance(values[0], str)
             self._manifest.schema = _schema_text(self._manifest, pa.string() if self._text_ids else pa.int64())
             self._ledger.save()
-        allowed = str if self._text_ids else (int, np.integer)
-        if strangers := [value for value in values if not isinstance(value, allowed)]:
-            raise Refusal(f"The ids of a recording are all integers or all strings, and {strangers[0]!r} does not fit.")
+        for value in values:
+            if not (isinstance(value, str) if self._text_ids else _is_int64(value)):
+                raise Refusal(f"The ids of a recording are all 64-bit integers or all strings, unlike {value!r}.")
         return values
 
     def _send(self) -> None:
@@ -172,6 +172,10 @@ class Appender:
         self._blocks.reverse()
         if written := self._blocks[0].written:
             written.result()
+
+
+def _is_int64(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and -(2**63) <= value < 2**63
 
 
 def _schema_text(manifest: Manifest, id_type: pa.DataType) -> str:

@@ -35,6 +35,8 @@ class Folder:
         self.filesystem, self.path = uris.resolve(location)
         self.is_local = isinstance(self.filesystem, fs.LocalFileSystem)
         self._shown = uris.redact(os.fspath(location))
+        if self.is_local and not os.path.isdir(nearest := self._nearest_existing()):
+            raise Refusal(f"{nearest} is a file, and a run is a folder. Give another path.")
 
     def __str__(self) -> str:
         return self._shown
@@ -45,8 +47,6 @@ class Folder:
     def entries(self, subfolder: str = "") -> dict[str, fs.FileInfo]:
         """What lies directly in the folder, by name. Nothing, if it does not exist."""
         path = self.path_of(subfolder).rstrip("/")
-        if self.is_local and os.path.isfile(path):
-            raise Refusal(f"{self} is a file. A run is a folder: give another path.")
         selector = fs.FileSelector(path, allow_not_found=True)
         return {info.base_name: info for info in self._attempt("list", lambda: self.filesystem.get_file_info(selector))}
 
@@ -104,12 +104,7 @@ class Folder:
 
     def free_bytes(self) -> int | None:
         """The room left on the disk. An object store has no such limit."""
-        if not self.is_local:
-            return None
-        path = self.path
-        while not os.path.exists(path):
-            path = os.path.dirname(path)
-        return shutil.disk_usage(path).free
+        return shutil.disk_usage(self._nearest_existing()).free if self.is_local else None
 
     def explain(self, action: str, error: OSError) -> RunFailed:
         """A file system's error as one that names the folder, without its credentials."""
@@ -119,6 +114,12 @@ class Folder:
                 "free some space, and the same command resumes."
             )
         return StorageError(uris.redact(f"Cannot {action} {self}: {error}"))
+
+    def _nearest_existing(self) -> str:
+        path = self.path
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        return path
 
     @contextmanager
     def _draft(self, name: str) -> Iterator[BinaryIO]:
