@@ -23,7 +23,7 @@ _COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS
 USAGE = f"""\
 usage: gradmill COMMAND [CONFIG] [key=value ...] [--multirun] [--cfg job]
        gradmill status RUN [--json]
-       gradmill verify RUN
+       gradmill verify RUN [--json]
 
 Exact per-sample gradients of any PyTorch model, as Parquet tables.
 
