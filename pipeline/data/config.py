@@ -86,6 +86,7 @@ class Needs:
     target: bool = False  # there must be a target
     classes: bool = False  # the target may hold class names
     indices: bool = False  # numbers in the target are class indices
+    text: bool = False  # cells are text, even those that look like numbers
     all_columns: bool = False  # the user's own loss may read any column
     model_classes: Callable[[], list[str] | None] = lambda: None  # the names that a pretrained model gives its outputs
 

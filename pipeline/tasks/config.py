@@ -65,6 +65,7 @@ def data_needs(model: ModelConfig, task: TaskConfig) -> Needs:
         target=task.kind not in ("causal_lm", "custom"),
         classes=task.kind in ("classification", "multilabel", "custom"),
         indices=task.kind == "classification",
+        text=task.kind in LANGUAGE_KINDS,
         all_columns=task.loss is not None,
         model_classes=partial(_model_classes, model),
     )

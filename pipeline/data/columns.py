@@ -1,0 +1,88 @@
+"""Matches the config's column names to those of the data."""
+
+import glob
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.errors import Refusal, suggest
+
+_USUAL_TARGETS = ("label", "labels", "target", "y")
+_TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def plain(name: str) -> str:
+    """A name without the case, spacing and invisible marks in which people's headers differ."""
+    return re.sub(r"[\s_]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip().casefold())
+
+
+def match(wanted: Iterable[str], names: list[str], place: str) -> dict[str, int]:
+    """The position of each wanted column that is there: by its name, else by its plain name, else as a position."""
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        exact.setdefault(name, []).append(position)
+        loose.setdefault(plain(name), []).append(position)
+    found = {}
+    for name in wanted:
+        positions = exact.get(name) or loose.get(plain(name))
+        if positions and len(positions) > 1:
+            raise Refusal(
+                f"{place} has {len(positions)} columns called {name!r}. "
+                f"Name the one you mean by its position: {' or '.join(map(str, positions))}."
+            )
+        if positions:
+            found[name] = positions[0]
+        elif re.fullmatch(r"-?\d+", name) and -len(names) <= int(name) < len(names):
+            found[name] = int(name) % len(names)
+    return found
+
+
+def named(config: DataConfig) -> list[str]:
+    """The columns that the config names."""
+    return columns_of([config.id, config.input, config.target, config.keep, list(config.categories)])
+
+
+def require_columns(wanted: Iterable[str], names: list[str], place: str, hint: str = "") -> None:
+    found = match(wanted := list(wanted), names, place)
+    if missing := [name for name in wanted if name not in found]:
+        raise Refusal(f"{place} has no column {missing[0]!r}. {suggest(missing[0], names)} {hint}".strip())
+
+
+def roles(config: DataConfig, needs: Needs, names: list[str], place: str) -> tuple[Any, Any]:
+    """`data.input` and `data.target` with patterns expanded, and filled in where the columns leave no doubt."""
+    given = match(columns_of([config.id, config.input, config.target]), names, place)
+    free = [name for position, name in enumerate(names) if position not in given.values()]
+    target = _expanded(config.target, free)
+    usual = [name for name in free if plain(name) in _USUAL_TARGETS]
+    if target is None and len(usual) == 1 and (needs.target or config.input is None):
+        target = usual[0] if needs.classes or needs.target or "input_ids" in free else None
+    if target is None and needs.target:
+        raise Refusal(f"data.target is not set. Set it to the column of targets in {place}: {_listed(free)}.")
+    free = [name for name in free if name not in columns_of(target)]
+    if config.input is not None or needs.all_columns:
+        return _expanded(config.input, free), target
+    free = [name for name in free if plain(name) not in map(plain, config.keep)] or free
+    if "input_ids" in free:
+        return {name: name for name in free if name in _TOKEN_COLUMNS}, target
+    if len(free) == 1 or "messages" in free or ("input" in free and "0" in free):
+        return "messages" if "messages" in free else "input" if "input" in free else free[0], target
+    if free and all(re.fullmatch(r"input_\d+", name) for name in free):
+        return {name.removeprefix("input_"): name for name in free}, target  # a tuple's items, as positional arguments
+    raise Refusal(f"data.input is not set. Set it to the model's input among the columns of {place}: {_listed(free)}.")
+
+
+def _expanded(spec: Any, free: list[str]) -> Any:
+    if isinstance(spec, Mapping):
+        return {str(key): _expanded(value, free) for key, value in spec.items()}
+    if isinstance(spec, list | tuple):
+        return [name for item in spec for name in columns_of(_expanded(item, free))]
+    if isinstance(spec, str) and glob.has_magic(spec):
+        return [name for name in free if fnmatchcase(plain(name), plain(spec))] or spec
+    return None if spec is None else str(spec)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "") or "none is left"
