@@ -47,5 +47,5 @@ class ShardResult:
 
 def too_many_errors(count: int, share: float, examples: Sequence[str]) -> RunFailed:
     lines = [f"{count:,} samples raised an error, which is more than output.max_error_share={share:g} allows."]
-    advice = "Mend the cause, and the same command tries them again; or raise the share, to keep them with a status."
+    advice = "Once the cause is gone, the same command tries them again. Or raise the share, to keep their status."
     return RunFailed("\n".join([*lines, *(f"  sample {example}" for example in examples), advice]))

@@ -1,12 +1,9 @@
 """What an extraction would do, and every refusal that can come before a worker starts. It writes nothing."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from pyarrow import fs
 
 from gradmill.data.shards import Shard
 from gradmill.data.source import Source
@@ -16,12 +13,12 @@ from gradmill.engine.sketch import Sketch
 from gradmill.errors import Refusal
 from gradmill.extraction import identity, revision, sizes
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.previous import Previous
 from gradmill.extraction.sizes import readable
-from gradmill.extraction.trial import Trial, run_trial
-from gradmill.status import Status
+from gradmill.extraction.trial import run_trial
 from gradmill.store.folder import Folder
-from gradmill.store.ledger import Survey, listed
-from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest, Parameter
+from gradmill.store.ledger import listed
+from gradmill.store.manifest import Manifest, Parameter
 from gradmill.store.rows import MAX_WIDTH, encode_schema, make_schema
 from gradmill.tasks.config import data_needs
 from gradmill.tasks.task import Task, build_task
@@ -40,7 +37,7 @@ class Plan:
     row_bytes: int
     model_bytes: int
     up_to_date: bool
-    seen: bytes | None  # the manifest that this was planned from
+    folder_state: str  # that this was planned from
 
     @property
     def rows(self) -> int:
@@ -118,92 +115,48 @@ def parameter_notes(slow: Mapping[str, str], unused: list[str]) -> list[str]:
     return notes
 
 
-def allowed_errors(config: ExtractionConfig, rows: int) -> int:
-    return math.ceil(round(config.output.max_error_share * rows, 6))
-
-
 def plan(config: ExtractionConfig) -> Plan:
+    folder = output_folder(config)
+    previous = Previous(folder, config)
+    source = open_source(config.data, data_needs(config.model, config.task))
+    files = source.files(revision.known_files(previous.shards.values()))
+    previous.check_files(files)
+    facts = source.describe(previous.manifest.facts if previous.manifest else None)
+    task = build_task(config.model, config.task, config.data, facts, extra=config.output.extra, device="cpu")
+    manifest = previous.continued(_describe(config, source, task), files)
+
+    row_bytes = manifest.width * np.dtype(manifest.dtype).itemsize + sizes.SCALAR_BYTES
+    has_work = manifest.parts.keys() != previous.shards.keys() or manifest.rows != source.count()
+    if has_work:
+        trial = run_trial(config, source, task, row_bytes)
+        manifest.slow_parameters |= trial.slow_parameters
+        manifest.unused_parameters = trial.unused_parameters
+        row_bytes += trial.other_bytes
+
+    parameters = sum(parameter.numel() for parameter in task.model.parameters())
+    most = config.output.shard_rows or sizes.shard_rows(row_bytes, parameters, source.count())
+    shards = revision.revise(previous.shards, files, lambda names: source.plan(most, names))
+    manifest.fingerprints["data"] = identity.data_fingerprint(shards.values())
+    manifest.pending = {name: shard.to_json() for name, shard in shards.items() if name not in manifest.parts}
+    obsolete = previous.settle(manifest)
+    return Plan(
+        config=config,
+        folder=folder,
+        manifest=manifest,
+        pending={name: shards[name] for name in manifest.pending},
+        obsolete=obsolete,
+        row_bytes=row_bytes,
+        model_bytes=sizes.model_bytes(task.model),
+        up_to_date=previous.finished and not has_work,
+        folder_state=previous.state,
+    )
+
+
+def output_folder(config: ExtractionConfig) -> Folder:
     config.validate()
     if not config.output.path:
         raise Refusal("output.path is not set. Give a folder or a URI.")
-    folder = Folder(config.output.path)
-    entries = folder.entries()
-    seen = folder.read(MANIFEST)
-    found = _stored_run(folder, seen, entries, config.output.overwrite)
-    survey = Survey.of(folder, entries, found)
-    survey.check_foreign(folder, seen is not None)
-    # A run with no good row has nothing to lose, so its cause can be mended with no need to overwrite.
-    stored = found if found and not config.output.overwrite and any(part.ok for part in found.parts.values()) else None
-
-    source = open_source(config.data, data_needs(config.model, config.task))
-    shards = _stored_shards(stored, config, folder)
-    files = source.files(revision.known_files(shards.values()))
-    if stored and config.data.on_change != "update":
-        _refuse_changed_files(folder, [shards[name] for name in stored.parts], files)
-    facts = source.describe(stored.facts if stored else None)
-    task = build_task(config.model, config.task, config.data, facts, extra=config.output.extra, device="cpu")
-    manifest = _describe(config, source, task)
-    if stored:
-        _refuse_differences(folder, identity.model_differences(stored, manifest))
-        manifest = replace(stored, config=manifest.config, facts=facts, parts=_sound_parts(stored, entries, config))
-        manifest.parts = {
-            name: part for name, part in manifest.parts.items() if not revision.is_stale(shards[name], files)
-        }
-
-    gradient_bytes = manifest.width * np.dtype(manifest.dtype).itemsize
-    has_work = manifest.parts.keys() != shards.keys() or source.count() != manifest.rows
-    trial = run_trial(config, source, task, gradient_bytes) if has_work else Trial()
-    if has_work:
-        manifest.slow_parameters = manifest.slow_parameters | trial.slow_parameters
-        manifest.unused_parameters = trial.unused_parameters
-    row_bytes = gradient_bytes + trial.other_bytes + sizes.SCALAR_BYTES
-    parameters = sum(parameter.numel() for parameter in task.model.parameters())
-    most = config.output.shard_rows or sizes.shard_rows(row_bytes, parameters, source.count())
-    shards = revision.revise(shards, files, lambda names: source.plan(most, names))
-    manifest.fingerprints = manifest.fingerprints | {"data": identity.data_fingerprint(shards.values())}
-    manifest.pending = {name: shard.to_json() for name, shard in shards.items() if name not in manifest.parts}
-
-    if not config.output.overwrite:
-        if found is None:
-            manifest.catch_up(folder, entries)  # the manifest alone was lost
-        if strays := [name for name in survey.own if name not in manifest.parts]:
-            _refuse_differences(folder, [f"it holds parts of another run: {listed(strays)}"])
-    owned = [*(found.parts if found else ()), *(found.pending if found else ()), *survey.own]
-    obsolete = {name: entries[name].size or 0 for name in owned if name in entries and name not in manifest.parts}
-    complete = stored is not None and stored.finished and SUCCESS in entries and not has_work
-    pending = {name: shards[name] for name in manifest.pending}
-    return Plan(config, folder, manifest, pending, obsolete, row_bytes, sizes.model_bytes(task.model), complete, seen)
-
-
-def _stored_run(
-    folder: Folder, content: bytes | None, entries: Mapping[str, fs.FileInfo], overwrite: bool
-) -> Manifest | None:
-    try:
-        manifest = None if content is None else Manifest.from_json(content, folder)
-    except DamagedManifest:
-        if overwrite:
-            return None
-        raise
-    if manifest and not overwrite:
-        manifest.catch_up(folder, entries)
-    return manifest
-
-
-def _stored_shards(stored: Manifest | None, config: ExtractionConfig, folder: Folder) -> dict[str, Shard]:
-    if stored is None:
-        return {}
-    _refuse_differences(folder, identity.config_differences(stored, config))
-    planned = {name: part.shard for name, part in stored.parts.items()} | stored.pending
-    return {name: Shard.from_json(shard) for name, shard in planned.items()}
-
-
-def _sound_parts(stored: Manifest, entries: Mapping[str, fs.FileInfo], config: ExtractionConfig) -> dict:
-    """Without damaged parts; and, if errors stopped the run, without the parts that hold them."""
-    unsound = set(stored.damaged(entries))
-    errors = Counter({name: part.statuses.get(Status.ERROR, 0) for name, part in stored.parts.items()})
-    if not stored.finished and errors.total() > allowed_errors(config, stored.facts["rows"]):
-        unsound |= set(+errors)
-    return {name: part for name, part in stored.parts.items() if name not in unsound}
+    return Folder(config.output.path)
 
 
 def _describe(config: ExtractionConfig, source: Source, task: Task) -> Manifest:
@@ -232,22 +185,3 @@ def _describe(config: ExtractionConfig, source: Source, task: Task) -> Manifest:
         fingerprints=task.fingerprints(),
         facts=source.facts,
     )
-
-
-def _refuse_changed_files(folder: Folder, finished: list[Shard], files: Mapping[str, str]) -> None:
-    known = revision.known_files(finished)
-    kinds = {
-        "changed": [name for name, mark in known.items() if files.get(name, mark) != mark],
-        "is gone": [name for name in known if name not in files],
-    }
-    differences = [f"the data {how}: {listed(names)}" for how, names in kinds.items() if names]
-    _refuse_differences(folder, differences, "data.on_change=update to compute only their parts again, or ")
-
-
-def _refuse_differences(folder: Folder, differences: list[str], cure: str = "") -> None:
-    if differences:
-        lines = "".join(f"\n  {difference}" for difference in differences)
-        raise Refusal(
-            f"{folder} holds another run than this config describes:{lines}\n"
-            f"Give another output.path, or set {cure}output.overwrite=true to start over."
-        )

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from gradmill import uris
 from gradmill.errors import Refusal, RunFailed
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, too_many_errors
-from gradmill.extraction.plan import allowed_errors, parameter_notes, plan
+from gradmill.extraction.plan import Plan, output_folder, parameter_notes, plan
+from gradmill.extraction.previous import allowed_errors, state_of
 from gradmill.extraction.sizes import readable
 from gradmill.extraction.worker import ShardWorker
 from gradmill.status import Status
@@ -62,6 +63,8 @@ class Extraction:
     A run that is up to date has nothing pending, takes no lock, and changes no byte.
     """
 
+    plan: Plan
+
     def __init__(self, config: ExtractionConfig) -> None:
         self._config = config
         self._held = ExitStack()
@@ -69,14 +72,16 @@ class Extraction:
         self._computed = 0
 
     def __enter__(self) -> Self:
-        self._make_plan()
+        folder = output_folder(self._config)
+        self._make_plan(folder)
         self.pending: list[Assignment] = []
         self._started = time.monotonic()
         if self.plan.up_to_date:
             return self
         with ExitStack() as held:
-            lock = held.enter_context(Lock(self.plan.folder))
-            if self.plan.folder.read(MANIFEST) != self.plan.seen:  # another run came and went meanwhile
+            lock = held.enter_context(Lock(folder))
+            # Meanwhile another run may have come and gone, or a dead run's worker may have finished its part.
+            if state_of(folder.entries(), folder.read(MANIFEST)) != self.plan.folder_state:
                 self.plan = plan(self._config)
             if not self.plan.up_to_date:
                 self._begin(lock)
@@ -134,16 +139,14 @@ class Extraction:
             self._ledger = None
         return Summary(str(folder), manifest, self._computed, seconds)
 
-    def _make_plan(self) -> None:
-        path = self._config.output.path
-        folder = Folder(path) if path else None
-        if folder and folder.is_local and (other := holder(folder)):  # before the model is loaded
+    def _make_plan(self, folder: Folder) -> None:
+        if folder.is_local and (other := holder(folder)):  # before the model is loaded
             raise locked_by(folder, other)
         try:
             self.plan = plan(self._config)
             self.plan.check_room()
         except Refusal:
-            if folder and (other := holder(folder)):  # what was refused may be another run's work in progress
+            if other := holder(folder):  # what was refused may be another run's work in progress
                 raise locked_by(folder, other) from None
             raise
 
@@ -195,8 +198,10 @@ def _norm(vector: np.ndarray) -> float:
 def _for_workers(config: ExtractionConfig) -> ExtractionConfig:
     """With paths that mean the same in any working directory. A name that is no local path may be a hub's."""
     model = config.model
-    named = {key: getattr(model, key) for key in ("pretrained", "adapter", "processor", "checkpoint")}
-    local = {key: uris.absolute(name) for key, name in named.items() if name and os.path.exists(uris.absolute(name))}
+    local: dict[str, Any] = {}
+    for key in ("pretrained", "adapter", "processor", "checkpoint"):
+        if (name := getattr(model, key)) and os.path.exists(path := uris.absolute(name)):
+            local[key] = path
     return ExtractionConfig(
         replace(model, **local),
         replace(config.data, path=config.data.path and uris.absolute(config.data.path)),

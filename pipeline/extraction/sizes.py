@@ -1,12 +1,10 @@
 """How many rows go in a part and in a window, and whether the output fits."""
 
 import math
-from typing import TYPE_CHECKING
+
+from torch import nn
 
 from gradmill.store.rows import GROUP_BYTES
-
-if TYPE_CHECKING:
-    from torch import nn
 
 SCALAR_BYTES = 32  # of a row's id, loss, norm and status
 _PART_BYTES, _LARGEST_PART_BYTES = 512 << 20, 2 << 30
@@ -29,7 +27,7 @@ def window_rows(row_bytes: int, memory: int | None) -> int:
     return max(1, min(wanted, affordable, 8192))
 
 
-def model_bytes(model: "nn.Module") -> int:
+def model_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 

@@ -1,9 +1,12 @@
 """The work on one shard: source -> batch -> engine -> writer."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
+from torch import Tensor
+
+from gradmill.data.rows import Rows as Window
 from gradmill.data.sources import open_source
 from gradmill.engine.memory import is_out_of_memory
 from gradmill.errors import Refusal, RunFailed
@@ -15,12 +18,11 @@ from gradmill.store.folder import Folder
 from gradmill.store.lock import is_held_by
 from gradmill.store.manifest import part_key
 from gradmill.store.parts import recover
+from gradmill.store.rows import Rows
 from gradmill.store.writer import PartWriter
 from gradmill.tasks.task import build_task
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
+_FIRST_STEP = 16
 _OVERHEAD = 96 << 20  # a window of input, and a row group of the other columns
 
 
@@ -42,12 +44,15 @@ class ShardWorker:
             )
         if memory is not None and device == "cpu":
             memory -= model_bytes(task.model)
+        self._memory = memory
         self._window_rows = min(window_rows(spec.row_bytes, memory), spec.most_rows)
         if memory is not None and device == "cpu":
             held = (3 * self._window_rows + 4) * spec.row_bytes  # two buffers, a batch out of order, and the mean
             memory = max(memory - held - _OVERHEAD, memory // 4, 1 << 24)
         self._computer = Computer(config, task, memory if device == "cpu" else None)
         self._buffers = self._allocate()
+        self._step = min(self._window_rows, _FIRST_STEP) if config.output.extra else self._window_rows
+        self._largest_row = spec.row_bytes
 
     def __call__(self, assignment: Assignment, progress: Progress = no_progress) -> ShardResult:
         name, key = assignment.name, part_key(self._spec.identity, assignment.shard.to_json())
@@ -60,13 +65,14 @@ class ShardWorker:
         waited = 0.0
         writes: list[Future[None]] = []
         with PartWriter(self._folder, name, key, self._spec.part_format) as writer:
-            for window in self._source.read(assignment.shard, self._window_rows):
+            for window in self._windows(assignment):
                 if len(writes) == len(self._buffers):
                     waiting_since = time.perf_counter()
                     writes.pop(0).result()
                     waited += time.perf_counter() - waiting_since
                 self._buffers.reverse()
                 rows = computer(window, self._buffers[0])
+                self._pace(rows)
                 truncated += window.truncated
                 errors += rows.status.count(Status.ERROR)
                 if errors > self._spec.allowed_errors:
@@ -86,7 +92,24 @@ class ShardWorker:
         self._buffers.clear()
         self._buffers = self._allocate()
 
-    def _allocate(self) -> "list[Tensor]":
+    def _windows(self, assignment: Assignment) -> Iterator[Window]:
+        for window in self._source.read(assignment.shard, self._window_rows):
+            start = 0
+            while start < len(window):
+                piece = window[start : start + self._step]
+                start += len(piece)
+                yield piece
+
+    def _pace(self, rows: Rows) -> None:
+        """Extra columns can grow with a sample's length, so windows grow only as the rows seen so far allow."""
+        if rows.extra:
+            longest = sum(
+                max((cell.nbytes for cell in cells if cell is not None), default=0) for cells in rows.extra.values()
+            )
+            self._largest_row = max(self._largest_row, longest)
+            self._step = min(4 * self._step, window_rows(self._largest_row, self._memory))
+
+    def _allocate(self) -> list[Tensor]:
         try:
             return [self._computer.buffer(self._window_rows) for _ in range(2)]
         except (RuntimeError, MemoryError) as error:

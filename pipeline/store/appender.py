@@ -175,7 +175,7 @@ class Appender:
 
 
 def _is_int64(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and -(2**63) <= value < 2**63
+    return isinstance(value, int | np.integer) and -(2**63) <= int(value) < 2**63
 
 
 def _schema_text(manifest: Manifest, id_type: pa.DataType) -> str:

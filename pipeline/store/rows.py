@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from gradmill.errors import Refusal
 from gradmill.status import Status
 
 GROUP_BYTES = 32 << 20  # keeps a row group far below the 2^31 values at which readers' list offsets overflow
@@ -89,6 +90,11 @@ def _lists(cells: Sequence[np.ndarray | None], valid: np.ndarray, kind: pa.ListT
     arrays = [cell for cell, keep in zip(cells, present) if keep and cell is not None]
     if not arrays:
         return pa.nulls(len(cells), kind)
+    if (longest := max(array.size for array in arrays)) > MAX_WIDTH:
+        raise Refusal(
+            f"A sample has {longest:,} numbers in a column of output.extra, and a row holds at most {MAX_WIDTH:,}. "
+            "Leave that column out, or lower data.max_length."
+        )
     nested = pa.types.is_list(kind.value_type)
     values = pa.array(np.concatenate([array.reshape(-1) for array in arrays]))
     if nested:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ def test_every_way_of_reading_gives_the_same_rows(tmp_path, gradients):
 
 def test_any_range_of_rows(tmp_path, gradients):
     run = gradmill.open_run(tmp_path)
-    for start, stop in [(start, stop) for start in range(15) for stop in range(start + 1, 17, 2)]:
+    for start, stop in combinations(range(16), 2):
         wanted = gradients[start:stop]
         assert run.rows(start, stop, ["sample_id"])["sample_id"].to_pylist() == list(range(15))[start:stop]
         _, valid, matrices = zip(*run.gradient_rows(start, stop))
@@ -44,11 +45,11 @@ def test_any_range_of_rows(tmp_path, gradients):
 
 def test_wrong_names_get_the_nearest_right_ones(tmp_path):
     record(tmp_path / "train")
-    with pytest.raises(Refusal, match="not a run.*runs in train"):
+    with pytest.raises(Refusal, match=r"not a run.*runs in train"):
         gradmill.open_run(tmp_path)
     with pytest.raises(Refusal, match="is a file"):
         gradmill.open_run(tmp_path / "train" / "part-00000.parquet")
-    with pytest.raises(Refusal, match="Did you mean fc.bias"):
+    with pytest.raises(Refusal, match=r"Did you mean fc\.bias"):
         gradmill.open_run(tmp_path / "train").gradients(param="fc.bais")
     with pytest.raises(Refusal, match="Did you mean grad_norm"):
         gradmill.open_run(tmp_path / "train").to_pandas(["gradnorm"])
@@ -87,7 +88,7 @@ def test_damage_is_found_and_named(tmp_path, gradients, damage, problem):
     assert problem in str(report)
     if damage is not flip_a_bit:
         assert status(tmp_path).state == "damaged"
-        with pytest.raises(RunFailed, match="part-00001.parquet"):
+        with pytest.raises(RunFailed, match="part-00001"):
             gradmill.open_run(tmp_path).gradients()
 
 
