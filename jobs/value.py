@@ -12,6 +12,7 @@ from gradmill.jobs.config import ExtractJob
 from gradmill.jobs.extract import extract
 from gradmill.jobs.launch import launch
 from gradmill.jobs.score import ScoreJob, score
+from gradmill.tasks.config import data_needs
 from gradmill.uris import join
 from gradmill.valuation.config import ScoreOptions, ScoreOutput
 
@@ -29,7 +30,7 @@ class ValueJob(ExtractJob):
         if self.score.method == "trak" and not self.task.margin:
             raise Refusal("score.method=trak needs margin gradients. Set task.margin=true.")
         query = self.query_data()
-        self.score.check_columns(self.data.keep, query and query.keep)
+        self.score.check_columns(self.data.keep, query.keep if query else None)
 
     def query_data(self) -> DataConfig | None:
         if not self.query:
@@ -54,27 +55,36 @@ def main(argv: list[str]) -> None:
 
 
 def value(job: ValueJob) -> None:
-    from gradmill.store.reader import Run
+    from gradmill.data.sources import open_source
+    from gradmill.store.folder import Folder
+    from gradmill.store.manifest import MANIFEST
 
     root = str(job.output.path)
     # The report's share of each layer cannot be read off a sketch.
     wanted = ["param_norms"] if job.gradient.form == "sketch" else []
     train = _extraction(job, job.data, "train", wanted)
     query = job.query_data()
-    extract(train)
+    if query is not None and not Folder(root).exists(f"query/{MANIFEST}"):
+        # A mistake in the query set is refused now, not hours later.
+        needs = data_needs(job.model, job.task)
+        open_source(_with_classes(query, open_source(job.data, needs).describe()), needs).describe()
+    facts = extract(train).manifest.facts
     if query is not None:
-        # The query set may lack some classes and categories, and would then number the rest differently.
-        facts = Run(str(train.output.path)).manifest.facts
-        query = replace(query, classes=query.classes or facts.get("classes"))
+        query = _with_classes(query, facts)
         extract(_extraction(job, query, "query", []))
     scoring = ScoreJob(
         **vars(job.score),
         train=train.output.path,
-        query=query and join(root, "query"),
+        query=join(root, "query") if query else None,
         output=ScoreOutput(join(root, "scores"), job.output.overwrite),
         cluster=job.cluster,
     )
     score(scoring, refresh=True, data=(job.data, query))
+
+
+def _with_classes(query: DataConfig, training_facts: dict[str, Any]) -> DataConfig:
+    """The query set may lack some classes, and would then number the rest differently."""
+    return replace(query, classes=query.classes or training_facts.get("classes"))
 
 
 def _extraction(job: ValueJob, data: DataConfig, name: str, extra: list[str]) -> ExtractJob:

@@ -21,8 +21,8 @@ class Histogram:
         # Where the axis starts; or, if it is signed, where it turns from linear to logarithmic.
         self.knee = max(float(np.quantile(sizes, 0.25 if self.signed else 0.005)), floor)
         self.left, self.right = (float(self._place(np.array(end))) for end in (low, high))
-        if self.right - self.left < 1:
-            self.left, self.right = self.left - 0.5, self.right + 0.5
+        if self.right - self.left < 1:  # then it is widened, so that a power of ten falls on it
+            self.left, self.right = (self.left - 1 if self.signed else self.left), self.right + 1
         self.counts = np.zeros(BINS, dtype=np.int64)
 
     def add(self, numbers: np.ndarray) -> None:
@@ -60,10 +60,10 @@ class Histogram:
         """Round numbers that have room for their labels, with their places."""
         first = math.ceil(math.log10(self.knee))
         powers = [10.0**exponent for exponent in range(first + _MOST_DECADES, first - 1, -1)]
-        numbers = [*powers, *(-power for power in powers), 0.0] if self.signed else powers
+        numbers = [0.0, *powers, *(-power for power in powers)] if self.signed else powers
         ticks: list[tuple[float, float]] = []
-        for number in sorted(numbers, key=bool) if self.signed else [*numbers, float(f"{self.knee:.2g}")]:
+        for number in numbers:
             x = float(self._fraction(np.array(number))) * _WIDTH
-            if 0 <= x <= _WIDTH and all(abs(x - other) >= 42 for _, other in ticks):
+            if 0 <= x <= _WIDTH and all(abs(x - other) >= 36 for _, other in ticks):
                 ticks.append((number, x))
         return ticks

@@ -8,7 +8,7 @@ from gradmill.errors import Refusal
 
 METHODS = ("influence", "dot", "cosine", "trak")
 MOMENTS = ("plain", "balanced")
-# As a multiple of the mean eigenvalue. Against real retraining, the best value lay between 1 and 4 for every model tried.
+# A multiple of the mean eigenvalue. Against real retraining, the best lay between 1 and 4 for every model tried.
 DEFAULT_DAMPING = 2.0
 OWN_COLUMNS = ("self_influence", "value", "best_group")
 
@@ -36,7 +36,7 @@ class ScoreOptions:
         check_choice("moment", self.moment, MOMENTS)
         if not 0 < self.chosen_damping < math.inf:
             raise Refusal(
-                f"damping is {self.damping}. Give a positive multiple of the mean eigenvalue, or null to have it chosen."
+                f"damping is {self.damping}. Give a positive multiple of the mean eigenvalue, or leave it out."
             )
         for key in ("top_k", "max_width"):
             if getattr(self, key) < 1:

@@ -1,28 +1,28 @@
-"""Joins what the workers left for each piece, one piece at a time and in a fixed order."""
+"""Joins what the workers left for each piece, one piece at a time and in a fixed order. It needs no torch."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
+from scipy.linalg import get_lapack_funcs
 
+from gradmill.errors import RunFailed
 from gradmill.status import Status
 from gradmill.store.reader import Run
-from gradmill.valuation import algebra
 from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, WORK, ScoresFolder
 from gradmill.valuation.plan import Piece, Spec
 from gradmill.valuation.runs import Pair
 
 
 def store_whitener(folder: ScoresFolder, spec: Spec, checkpoint: int, train: Run, pieces: list[Piece]) -> None:
-    moments = (torch.from_numpy(found["moment"]) for found in _results(folder, spec, pieces))
+    moments = (found["moment"] for found in _results(folder, spec, pieces))
     total = next(moments)
     for moment in moments:
         total += moment
     total /= train.manifest.statuses[Status.OK]
-    whitener, ridge = algebra.whitener(total, spec.config.chosen_damping)
-    folder.write_arrays(spec.whitener_of(checkpoint), {"whitener": whitener.numpy(), "ridge": ridge})
+    whitener, ridge = _whitener(total, spec.config.chosen_damping)
+    folder.write_arrays(spec.whitener_of(checkpoint), {"whitener": whitener, "ridge": ridge})
     for piece in pieces:
         folder.delete(f"{WORK}/{spec.result_of(piece)}")
 
@@ -30,17 +30,13 @@ def store_whitener(folder: ScoresFolder, spec: Spec, checkpoint: int, train: Run
 def write_neighbors(folder: ScoresFolder, spec: Spec, pair: Pair, pieces: list[Piece]) -> None:
     if pair.query is None:
         return
-    signs = {"helpful": 1, "harmful": -1}
-    leaders = {side: algebra.Leaders(spec.config.top_k) for side in signs}
-    for found in _results(folder, spec, pieces):
-        for side, sign in signs.items():
-            leaders[side].add(sign * torch.from_numpy(found[side]), torch.from_numpy(found[f"{side}_rows"]))
-    (helpful, helpful_rows), (harmful, harmful_rows) = (leaders[side].result() for side in signs)
+    helpful, helpful_rows = _leaders(folder, spec, pieces, "helpful", sign=1)
+    harmful, harmful_rows = _leaders(folder, spec, pieces, "harmful", sign=-1)
     ranks = np.arange(1, helpful.shape[1] + 1, dtype=np.int32)
     table = {
         "query_id": _ids_at(pair.query, np.repeat(spec.queries, 2 * len(ranks))),
-        "sample_id": _ids_at(pair.train, torch.cat([helpful_rows, harmful_rows], dim=1).flatten().numpy()),
-        "score": torch.cat([helpful, -harmful], dim=1).flatten().double().numpy(),
+        "sample_id": _ids_at(pair.train, np.hstack([helpful_rows, harmful_rows]).ravel()),
+        "score": np.hstack([helpful, harmful], dtype=np.float64).ravel(),
         "rank": np.tile(np.concatenate([ranks, -ranks]), len(spec.queries)),
     }
     folder.write_table(NEIGHBORS, 0, pa.table(table))
@@ -76,6 +72,36 @@ def layer_squares(folder: ScoresFolder, spec: Spec, train: Run, pieces: list[Pie
         name = entry.name.rpartition(".")[0] or entry.name
         layers[name] = layers.get(name, 0.0) + float(square)
     return layers if squares.any() else {}
+
+
+def _whitener(moment: np.ndarray, damping: float) -> tuple[np.ndarray, float]:
+    """The lower-triangular W with W.T @ W = inverse(moment + ridge), and that ridge. Overwrites `moment`."""
+    mean_eigenvalue = float(moment.diagonal().mean(dtype=np.float64))
+    if not np.finfo(moment.dtype).tiny < mean_eigenvalue < np.inf:
+        raise RunFailed(
+            f"The training gradients are all zero, or too small or too large to square in {moment.dtype}. "
+            "Check gradient.params, or extract with output.dtype=float64."
+        )
+    moment /= mean_eigenvalue
+    moment[np.diag_indices_from(moment)] += damping
+    cholesky, invert = get_lapack_funcs(("potrf", "trtri"), (moment,))
+    factor, failed = cholesky(moment.T, overwrite_a=True)  # LAPACK's upper triangle is NumPy's lower one
+    if failed:
+        raise RunFailed(f"The second moment cannot be inverted with a damping of {damping:g}. Raise damping.")
+    inverse = invert(factor, overwrite_c=True)[0].T
+    inverse *= mean_eigenvalue**-0.5
+    return inverse, damping * mean_eigenvalue
+
+
+def _leaders(folder: ScoresFolder, spec: Spec, pieces: list[Piece], side: str, sign: int) -> list[np.ndarray]:
+    """Each query's top_k scores on one side, the most extreme first, and the training rows that have them."""
+    best: list[np.ndarray] = []
+    for found in _results(folder, spec, pieces):
+        new = [found[side], found[f"{side}_rows"]]
+        both = [np.hstack(halves) for halves in zip(best, new)] or new
+        order = np.argsort(-sign * both[0], axis=1, kind="stable")[:, : spec.config.top_k]
+        best = [np.take_along_axis(array, order, axis=1) for array in both]
+    return best
 
 
 def _results(folder: ScoresFolder, spec: Spec, pieces: list[Piece]) -> Iterator[dict[str, np.ndarray]]:

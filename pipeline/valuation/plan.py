@@ -39,9 +39,14 @@ class Spec:
     config: ScoreConfig
     key: str  # in the name of every intermediate result, so that those of other settings are never taken up
     dtype: str  # of the arithmetic
+    numbers: int  # in all the runs' gradients
     queries: np.ndarray  # the positions of the usable rows of the query runs
     groups: np.ndarray  # the index of each one's group
     group_names: list[str | None]
+
+    @property
+    def is_small(self) -> bool:
+        return self.numbers <= _PIECE_NUMBERS
 
     def result_of(self, piece: Piece) -> str:
         stage = "scores" if piece.moment_of is None else f"moment-{piece.moment_of}"

@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradmill.data.config import DataConfig
+from gradmill.data.shards import Shard
+from gradmill.data.source import Source
+from gradmill.data.sources import open_source
+from gradmill.store.ledger import listed
 from gradmill.store.reader import Run
 from gradmill.targets import require
 from gradmill.uris import redact
@@ -32,26 +36,28 @@ class Previews:
     def __init__(self, run: Run | None, data: DataConfig | None, ids: list[Any]) -> None:
         self.kept = [] if run is None else run.manifest.keep
         self.by_id: dict[Any, str | Picture] = {}
+        self.targets: dict[Any, str] = {}  # where no kept column shows them
         self.notice: str | None = None
         if run is None or not ids:
             return
         try:
-            samples = _fetch(run, data, list(dict.fromkeys(ids)))
-            self.by_id = {id: preview(sample) for id, sample in samples.items()}
+            data, facts = _data_of(run, data), run.manifest.facts
+            source = open_source(data, facts=facts)
+            _check_unchanged(run, source)
+            self.by_id = {id: preview(found) for id, found in source.fetch(ids).items()}
+            if (target := facts.get("target")) and target not in self.kept:
+                # The same source, with the target in the input's place.
+                source = open_source(replace(data, shape=None), facts=facts | {"input": target, "images": []})
+                self.targets = {id: _as_text(found) for id, found in source.fetch(ids).items()}
         except Exception as error:
             self.notice = redact(f"The samples of {run.folder} are shown by id alone: {error}")
             log.warning("%s", self.notice)
 
 
 def preview(sample: Any) -> str | Picture:
-    if isinstance(sample, str):
-        return shortened(sample, _CHARACTERS)
-    if not isinstance(sample, np.ndarray):
-        return _picture(sample)
-    if (pixels := _pixels(sample)) is not None:
+    if isinstance(sample, np.ndarray) and (pixels := _pixels(sample)) is not None:
         return _picture(require("PIL.Image", "Showing images").fromarray(pixels))
-    first = [f"{x:.4g}" if isinstance(x, float) else str(x) for x in sample.ravel()[:_NUMBERS].tolist()]
-    return shortened(", ".join(first), _CHARACTERS) + (f", … ({sample.size:,} in all)" * (sample.size > _NUMBERS))
+    return _picture(sample) if hasattr(sample, "thumbnail") else _as_text(sample)
 
 
 def shortened(text: str, most: int) -> str:
@@ -59,16 +65,29 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-most // 3 :]}"
 
 
-def _fetch(run: Run, data: DataConfig | None, ids: list[Any]) -> dict[Any, Any]:
-    from gradmill.data.sources import open_source
+def _as_text(sample: Any) -> str:
+    if not isinstance(sample, np.ndarray | np.generic):
+        return shortened(str(sample), _CHARACTERS)
+    first = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in np.ravel(sample)[:_NUMBERS].tolist()]
+    return shortened(", ".join(first), _CHARACTERS) + (f", … ({sample.size:,} in all)" * (sample.size > _NUMBERS))
 
+
+def _data_of(run: Run, data: DataConfig | None) -> DataConfig:
     if data is None:
         recorded = run.manifest.config.get("data", {})
         data = DataConfig(**{key.name: recorded[key.name] for key in fields(DataConfig) if key.name in recorded})
-        if data.path is None:
+        if data.build is not None:
             # A run may come from anyone, so the code that its manifest names is never imported.
             raise LookupError("they come from data.build, which only `gradmill value` runs for the report.")
-    return open_source(replace(data, transform=None), facts=run.manifest.facts).fetch(ids)
+    return replace(data, transform=None)
+
+
+def _check_unchanged(run: Run, source: Source) -> None:
+    """In a file that has changed, an id may name another sample."""
+    known = {name: mark for part in run.parts if part.shard for name, mark in Shard.from_json(part.shard).files.items()}
+    current = source.files(known)
+    if changed := [name for name, mark in known.items() if current.get(name) != mark]:
+        raise LookupError(f"the data has changed since the extraction ({listed(changed)}).")
 
 
 def _pixels(array: np.ndarray) -> np.ndarray | None:

@@ -52,9 +52,7 @@ def _distributions(findings: Findings) -> str:
         f"<div><h3>{titles[name]} <small>median {histogram.median:.3g}</small></h3>{histogram.svg(titles[name])}</div>"
         for name, histogram in findings.histograms.items()
     )
-    reading = (
-        "Training samples counted on logarithmic axes. A separate hump on the right is what the model fails to fit"
-    )
+    reading = "Counts of training samples, on logarithmic axes. The far right is what the model fails to fit"
     reading += "; a value below zero does harm." if findings.queries else "."
     return _section("distributions", "Distributions", reading, f'<div class="charts">{charts}</div>')
 
@@ -63,7 +61,7 @@ def _suspects(findings: Findings) -> str:
     return _section(
         "label-errors",
         "Likeliest label errors",
-        "Highest self-influence first: the rest of the data does not support these, so they are mislabelled or unusual.",
+        "Highest self-influence first: no other samples support these, so they are mislabelled or unusual.",
         _samples(findings.suspects, findings.train_previews, "self_influence"),
     )
 
@@ -147,6 +145,8 @@ def _samples(rows: list[Row], previews: Previews, key: str) -> str:
         else:
             number = f"<b>{'loss ' * (key == 'loss')}{_compact(row[key])}</b>"
         details = [(name, row[name]) for name in previews.kept[:_KEPT_SHOWN]] + [("id", row["sample_id"])]
+        if row["sample_id"] in previews.targets:
+            details.insert(0, ("target", previews.targets[row["sample_id"]]))
         spans = "".join(f"<span>{_text(name)} {_text(shortened(str(cell), 60))}</span>" for name, cell in details)
         figures.append(f"<figure>{body}<figcaption>{number}{spans}</figcaption></figure>")
     return f'<div class="samples{_layout(rows, previews)}">{"".join(figures)}</div>'

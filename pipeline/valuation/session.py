@@ -15,7 +15,9 @@ from gradmill.errors import Refusal, RunFailed
 from gradmill.store.ledger import listed
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import SUCCESS, digest, now
+from gradmill.valuation import gather, report
 from gradmill.valuation.config import Checkpoint, ScoreConfig
+from gradmill.valuation.findings import collect_findings
 from gradmill.valuation.folder import NEIGHBORS, REPORT, TABLES, TOTALS, VALUES, WORK, ScoresFolder, table_part
 from gradmill.valuation.plan import Piece, Spec, choose_dtype, cut, moment_pieces, score_rows, scored_width
 from gradmill.valuation.runs import Pair, check_pairs, fingerprint, open_pairs, usable_rows
@@ -28,7 +30,7 @@ Executor = Callable[[Spec, list[Piece]], object]  # has a ScoreWorker do every p
 
 
 def in_process(spec: Spec, pieces: list[Piece], device: str = "cpu") -> None:
-    from gradmill.valuation.worker import ScoreWorker
+    from gradmill.valuation.worker import ScoreWorker  # only workers need torch
 
     worker = ScoreWorker(spec, device)
     for piece in pieces:
@@ -143,7 +145,8 @@ class _Scoring:
         ]
         output = replace(self.config.output, path=uris.absolute(str(self.config.output.path)))
         config = replace(self.config, train=None, query=None, checkpoints=pairs, output=output)
-        return Spec(config, digest(self.settings)[:12], choose_dtype(config, runs), queries, groups, names)
+        numbers = sum(len(run) * run.manifest.width for run in runs)
+        return Spec(config, digest(self.settings)[:12], choose_dtype(config, runs), numbers, queries, groups, names)
 
     def _existing(self, refresh: bool) -> dict[str, Any] | None:
         """The manifest of these very scores, if the folder holds them, whole or in part."""
@@ -212,8 +215,6 @@ class _Scoring:
 
     def _whiten(self) -> list[float]:
         """Makes sure that each checkpoint's whitener is stored, and returns their ridges."""
-        from gradmill.valuation.gather import store_whitener
-
         done = self.folder.entries(WORK)
         pieces = {
             checkpoint: moment_pieces(self.config, pair.train, checkpoint)
@@ -222,14 +223,11 @@ class _Scoring:
         }
         self._do([piece for some in pieces.values() for piece in some], "Summing the second moment of")
         for checkpoint, its_pieces in pieces.items():
-            store_whitener(self.folder, self.spec, checkpoint, self.pairs[checkpoint].train, its_pieces)
+            gather.store_whitener(self.folder, self.spec, checkpoint, self.pairs[checkpoint].train, its_pieces)
         names = map(self.spec.whitener_of, range(len(self.pairs)))
         return [float(self.folder.read_arrays(name)["ridge"]) for name in names]
 
     def _finish(self, manifest: dict[str, Any], pieces: list[Piece], data: Data | None) -> None:
-        from gradmill.valuation import gather, report
-        from gradmill.valuation.findings import collect_findings
-
         if _fingerprints(open_pairs(self.config)) != _fingerprints(self.pairs):
             self.folder.clear()
             raise RunFailed("A run changed while it was being scored. Score again with output.overwrite=true.")
