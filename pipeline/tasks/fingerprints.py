@@ -7,6 +7,7 @@ import json
 import sysconfig
 import textwrap
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -40,7 +41,7 @@ def of_code(*roots: Any) -> str:
 def of_settings(model: Any) -> str:
     """A transformer's and its adapter's settings that differ from the defaults, since they change its rows too."""
     own, usual = model.config.to_diff_dict(), {}
-    if not model.config.has_no_defaults_at_init:
+    with suppress(Exception):  # a composite model has no defaults
         usual = type(model.config)().to_dict()
     settings = [{key: value for key, value in own.items() if key not in usual or value != usual[key]}]
     for adapter in getattr(model, "peft_config", {}).values():
