@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -53,6 +53,9 @@ def read_top(text: bytes, config: DataConfig, usual: str) -> tuple[Top, int, boo
     declared = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
     # Commas come last among equals, since they also occur in numbers and in prose.
     tops = [Top.of(text, Splitter(mark, config.quoted is not False)) for mark in declared or "\t;|,"]
+    if config.quoted is None and tops[0].splitter.delimiter == "\t":
+        literal = Top.of(text, Splitter("\t", quoted=False))
+        tops[0] = literal if literal.regularity == 1 and len(literal.rows) > len(tops[0].rows) else tops[0]
     tops.sort(key=lambda top: -top.regularity)
     wanted = {plain(name) for name in named(config)} if config.header is not False else set()
     wanted = {name for name in wanted if not re.fullmatch(r"-?\d{1,3}", name)}
@@ -104,20 +107,21 @@ def is_numeric(cells: Iterable[str]) -> bool:
 
 def quotes_enclose(blocks: Iterable[list[bytes]], width: int) -> bool:
     """Whether a TSV file quotes its cells. Most do not, and a quote in them is a character like any other."""
-    needed, everywhere = False, True
-    for records in blocks:
-        for record in records:
-            if b'"' not in record:
-                everywhere = everywhere and not record.strip()
-                continue
-            spanned = record.splitlines()
-            if len(spanned) > 1 and width > 1 and all(line.count(b"\t") == width - 1 for line in spanned if line):
-                return False  # whole rows between two lone quotes
-            cells = re.findall(rb'(?:^|(?<=\t))"((?:[^"]++|"")*+)"', record)
-            if isinstance(record, Malformed) or not cells:
-                return False
-            needed = needed or any(not cell or re.search(rb'["\t\r\n]', cell) for cell in cells)
-    return needed or everywhere
+    needed = stray = 0
+    everywhere = True
+    for record in chain.from_iterable(blocks):
+        if b'"' not in record:
+            everywhere = everywhere and not record.strip()
+            continue
+        spanned = record.splitlines()
+        cells = re.findall(rb'(?:^|(?<=\t))"((?:[^"]++|"")*+)"', record)
+        if isinstance(record, Malformed) or not cells:
+            stray += 1
+        elif len(spanned) > 1 and width > 1 and all(line.count(b"\t") == width - 1 for line in spanned if line):
+            everywhere = False  # perhaps whole rows between two lone quotes, which shows nothing
+        else:
+            needed += any(not cell or re.search(rb'["\t\r\n]', cell) for cell in cells)
+    return needed > stray or (everywhere and not stray)
 
 
 def decimal_mark(blocks: Iterable[dict[str, pa.Array]], used: set[str], semicolons: bool, name: str) -> str:

@@ -121,6 +121,13 @@ def list_files(location: str, declared: str | None) -> Listing:
     return Listing(usable, single, format_of(usable[0].name, declared) == "images")
 
 
+def nearest_files(filesystem: FileSystem, path: str) -> str:
+    """A sentence with the names nearest to that of a file that is not there."""
+    folder, name = posixpath.split(path)
+    near = filesystem.get_file_info(FileSelector(folder, allow_not_found=True))
+    return suggest(name, sorted(info.base_name for info in near)) if near else ""
+
+
 def fingerprints(files: list[DataFile], known: Mapping[str, str]) -> dict[str, str]:
     """`size:time:digest` of each file. One that was only touched or copied keeps its known fingerprint."""
     local = bool(files) and isinstance(files[0].filesystem, LocalFileSystem)
@@ -139,8 +146,7 @@ def fingerprints(files: list[DataFile], known: Mapping[str, str]) -> dict[str, s
 
 def _walk(filesystem: FileSystem, folder: str, pattern: list[str], shown: str) -> list[DataFile]:
     if pattern and not any(glob.has_magic(part) for part in pattern):
-        near = filesystem.get_file_info(FileSelector(folder, allow_not_found=True))
-        hint = suggest(pattern[0], sorted(info.base_name for info in near)) if near else ""
+        hint = nearest_files(filesystem, posixpath.join(folder, pattern[0]))
         raise Refusal(f"data.path {shown} does not exist. {hint}".strip())
     files, runs = [], []
     for info in _entries(filesystem, folder, pattern):

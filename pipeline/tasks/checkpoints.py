@@ -4,7 +4,7 @@ import argparse
 import pickle
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PosixPath
 from typing import Any
 
@@ -15,7 +15,9 @@ from pyarrow.fs import FileType
 from torch import Tensor, nn
 
 from gradmill import uris
+from gradmill.data.files import nearest_files
 from gradmill.errors import Refusal, suggest
+from gradmill.store.ledger import listed
 from gradmill.targets import explain
 from gradmill.tasks.config import ModelConfig
 
@@ -50,9 +52,8 @@ def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
         if any(not torch.equal(state[saved[0]], state[key]) for key in saved[1:]):
             raise Refusal(f"The model ties {' and '.join(saved)} together, and in the checkpoint {shown} they differ.")
     if missing or unexpected:
-        faults = [f"It lacks {_some(missing)}."] * bool(missing) + [f"The model has no {_some(unexpected)}."] * bool(
-            unexpected
-        )
+        kinds = (("It lacks", missing), ("The model has no", unexpected))
+        faults = [f"{words} {listed(keys, 8)}." for words, keys in kinds if keys]
         raise Refusal(
             f"The checkpoint {shown} does not fit the model. {' '.join(faults)} "
             "Check the model's arguments, or set model.checkpoint_key to the part of the checkpoint that is the model."
@@ -62,9 +63,10 @@ def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
 def _read(location: str, shown: str, trusted: bool) -> Any:
     filesystem, path = uris.resolve(location)
     kind = filesystem.get_file_info(path).type
+    if kind == FileType.Directory:
+        raise Refusal(f"model.checkpoint {shown} is a folder. For a Hugging Face folder, set model.pretrained.")
     if kind != FileType.File:
-        hint = "is a folder. For a Hugging Face folder, set model.pretrained" if kind == FileType.Directory else None
-        raise Refusal(f"model.checkpoint {shown} {hint or 'does not exist'}.")
+        raise Refusal(f"model.checkpoint {shown} does not exist. {nearest_files(filesystem, path)}".strip())
     with filesystem.open_input_file(path) as file:
         start = file.read(64)
         file.seek(0)
@@ -149,8 +151,3 @@ def _tied_keys(model: nn.Module) -> list[list[str]]:
         if isinstance(value, Tensor):
             groups.setdefault(id(value), []).append(key)
     return [keys for keys in groups.values() if len(keys) > 1]
-
-
-def _some(keys: Iterable[str]) -> str:
-    keys = list(keys)
-    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")

@@ -1,8 +1,9 @@
 """A task: a model, how rows become its batches, and one loss for each sample of a batch."""
 
 import logging
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -157,7 +158,7 @@ class Task:
             failures = []
             for dtypes in trial.dtype_choices(fields, row, self._floats(fields), self.collator.target_keys()):
                 try:
-                    with torch.set_grad_enabled(self.user is not None), torch.compiler.set_stance("force_eager"):
+                    with torch.set_grad_enabled(self.user is not None), _eager():
                         result = self.loss(self.model, fields.batch([row], dtypes))
                         trial.check_backward(result, self.model)
                 except Refusal:
@@ -223,11 +224,16 @@ def _scratch(rows: Rows) -> Rows:
     return replace(rows, columns=dict(rows.columns), problems=dict(rows.problems))
 
 
+def _eager() -> Any:
+    """Nothing can be compiled before the compiler is imported, and importing it takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 @contextmanager
 def _trying() -> Iterator[None]:
     """For a trial whose failure only means that the plain, safe way is taken."""
     try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), _eager():
             yield
     except Refusal:
         raise

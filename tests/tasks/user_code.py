@@ -82,11 +82,12 @@ def weighted(model, batch):
 
 def samples(kind, count=6):
     x, y = torch.randn(count, 4), torch.arange(count) % 3
+    if kind == "loader":
+        return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), shuffle=True)
     return {
         "tensors": torch.utils.data.TensorDataset(x, y),
         "tuples": [(row, int(label)) for row, label in zip(x, y)],
         "dicts": [{"x": row.numpy(), "label": "cab"[label]} for row, label in zip(x, y)],
-        "loader": torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), shuffle=True),
         "stream": iter([]),
     }[kind]
 
@@ -103,3 +104,9 @@ class Augmented:
 
 def jitter(sample):
     return {"x": torch.tensor([sample["a"], 1 / sample["b"], np.random.rand(), 0.0]), "label": sample["label"]}
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5))
+    model[1].weight = model[0].weight
+    return model

@@ -1,0 +1,153 @@
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import lzma
+import random
+
+import pyarrow as pa
+import pytest
+
+from gradmill.data import lines
+from gradmill.errors import Refusal
+from tests.data.reading import LABELLED, driver, samples, saved
+
+CLEAN = 'id,size,note,label\n007,1.5,"café, ""two""\nlines",cat\nNA,-1234.25,€,dog\n7,3,x,cat\n'
+KEYS = {"id": "id", "input": ["size", "note"], "target": "label", "numbers": ["size"]}
+TABLE = [
+    {"id": "007", "size": 1.5, "note": 'café, "two"\nlines', "label": "cat"},
+    {"id": "NA", "size": -1234.25, "note": "€", "label": "dog"},
+    {"id": "7", "size": 3, "note": "x", "label": "cat"},
+]
+GERMAN = 'id;size;note;label\n007;1,5;"café, ""two""\nlines";cat\nNA;-1.234,25;€;dog\n7;3;x;cat\n'
+HEADER, _, BODY = CLEAN.partition("\n")
+SAVED_AS = {
+    "clean": CLEAN,
+    "byte-order mark": codecs.BOM_UTF8 + CLEAN.encode(),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last line break": CLEAN.rstrip(),
+    "semicolons and decimal commas": GERMAN,
+    "Excel's hint": "sep=;\n" + GERMAN,
+    "tabs": GERMAN.replace(";", "\t"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "title": 'Report, "March"\nsize\n,,,\n' + CLEAN,
+    "blank lines": "\n" + CLEAN.replace("dog\n", "dog\n\n , ,,\n") + "\n \n",
+    "column names": " ID,Size , NOTE,Label\n" + BODY,
+    "spaces after commas": CLEAN.replace(",", ", ").replace("é,  ", "é, "),
+    "delimiter after each row": CLEAN.replace("cat\n", "cat,\n").replace("dog\n", "dog,\n"),
+    "joined files": CLEAN.replace("dog\n", f"dog\n{HEADER}\n"),
+    "thousands": CLEAN.replace("-1234.25", '"-1,234.25"'),
+}
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_clean_table(tmp_path, way):
+    assert samples(saved(tmp_path, SAVED_AS[way]), **KEYS) == TABLE
+
+
+@pytest.mark.parametrize(
+    "suffix, compress",
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("zst", lambda b: pa.compress(b, "zstd", True)),
+    ],
+)
+def test_compressed(tmp_path, suffix, compress):
+    path = saved(tmp_path, compress(CLEAN.encode("utf-16")), f"data.csv.{suffix}")
+    assert samples(path, order=reversed, shard_rows=1, **KEYS) == TABLE[::-1]
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(Refusal, match=f"Cannot read data.csv.{suffix}"):
+        samples(path, **KEYS)
+
+
+@pytest.mark.parametrize("text", [BODY, CLEAN, "Animals\n" + BODY])
+def test_no_header(tmp_path, text):
+    path = saved(tmp_path, text)
+    assert samples(path, columns=["id", "size", "note", "label"], **KEYS) == TABLE
+    assert [row["-1"] for row in samples(path, input=1, target=-1)] == ["cat", "dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['a 5" disk', "b", "c"],
+        ['"opens', "b", 'closes"'],
+        ['"Hello" she said', "b", "c"],
+        ['"Hello"', "b", "c"],
+        ["a", '"', "c"],
+    ],
+)
+def test_a_lone_quote_in_a_tsv_is_a_character(tmp_path, texts):
+    path = saved(tmp_path, "".join(f"{text}\t{label}\n" for label, text in enumerate(texts)), "data.tsv")
+    assert [row["0"] for row in samples(path, input=0, target=1)] == texts
+
+
+def test_broken_rows_get_a_problem_and_cost_no_neighbour(tmp_path):
+    path = saved(tmp_path, 'x,y\n1,a\n2\n3,b,c\n"4,d\n5,é\n,é\nten,f\n'.encode() + b"8,\xff\n")
+    rows = samples(path, input="x", target="y", numbers=["x"], shard_rows=100)
+    assert [row if isinstance(row, str) else row["x"] for row in rows] == [
+        1,
+        "the row has 1 cells, and the table 2 columns",
+        "the row has 3 cells, and the table 2 columns",
+        "a quote in the row is not closed; if quotes are ordinary characters, set data.quoted=false",
+        5,
+        "is empty",
+        "holds 'ten', which is not a number",
+        "the row holds bytes that are not text in the file's encoding; data.encoding names another",
+    ]
+
+
+@pytest.mark.parametrize(
+    "content, keys, words, cure, expected",
+    [
+        ("x;y\n1,234;a\n2;b\n", {}, "1,234 in column 'x'.*data.decimal", {"decimal": "comma"}, [1.234, 2]),
+        ("x;y\n1.234;a\n2;b\n", {}, "data.decimal", {"decimal": "comma"}, [1234, 2]),
+        ('x,y\n"1,234",a\n2,b\n', {}, "data.decimal", {"decimal": "point"}, [1234, 2]),
+        ("x;y\n1,5;a\n2.5;b\n", {}, "both 2.5 in column 'x' and 1,5", {"decimal": "comma"}, [1.5, 2.5]),
+        ("x,y\n1,привет\n".encode("cp1251"), {}, "data.encoding", {"encoding": "cp1251"}, [1]),
+        ("1,a\n2,b\n", {}, "no column 'x'.*data.columns", {"columns": ["x", "y"]}, [1, 2]),
+        ("0,1,2\n5,6,7\n", {"input": 0, "target": 2}, "data.header", {"header": True}, [5]),
+        ("x,X ,y\n1,2,a\n", {"input": "X_"}, "no column 'X_'", {"input": 1}, [2]),
+        ("x,x,y\n1,2,a\n", {}, "2 columns called 'x'.*0 or 1", {"input": 1}, [2]),
+        ("x:y\n1:a\n", {}, "data.delimiter", {"delimiter": ":"}, [1]),
+    ],
+)
+def test_what_is_ambiguous_names_the_key_that_settles_it(tmp_path, content, keys, words, cure, expected):
+    path, keys = saved(tmp_path, content), {"input": "x", "target": "y"} | keys
+    with pytest.raises(Refusal, match=words):
+        driver(path, LABELLED, **keys).describe()
+    column = str((keys | cure)["input"])
+    assert [row[column] for row in samples(path, [column], **keys | cure)] == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_table_that_the_csv_module_writes_is_read_back(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(lines, "CHUNK_BYTES", draw.choice([64, 101, 4096]))
+    table = [
+        {"id": row, "a": "t" + "".join(draw.choices('ab é,;\t"\n', k=draw.randrange(9))), "b": f"t{row}"}
+        for row in range(draw.randrange(1, 60))
+    ]
+    text = io.StringIO()
+    form = {"delimiter": draw.choice(",;\t|"), "lineterminator": draw.choice(["\n", "\r\n"])}
+    writer = csv.DictWriter(text, ["a", "b"], extrasaction="ignore", quoting=draw.choice([0, 1]), **form)
+    writer.writeheader()
+    writer.writerows(table)
+    path = saved(tmp_path, text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
+    shuffled = samples(path, input=["a", "b"], shard_rows=7, order=lambda shards: draw.sample(shards, len(shards)))
+    assert sorted(shuffled, key=lambda row: row["id"]) == table
+
+
+def test_a_row_beyond_the_limit_is_refused_but_an_unclosed_quote_is_only_one_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(lines, "ROW_LIMIT", 500)
+    with pytest.raises(Refusal, match="longer than the limit"):
+        samples(saved(tmp_path, "x,y\n1,2\n" + "3" * 600 + ",4\n"), input="x")
+    rows = samples(saved(tmp_path, 'x,y\n"1,2\n' + "3,4\n" * 300), input="x", shard_rows=50)
+    assert "not closed" in rows[0] and [row["x"] for row in rows[1:]] == ["3"] * 300
