@@ -60,6 +60,8 @@ def value(job: ValueJob) -> None:
     from gradmill.store.manifest import MANIFEST
 
     root = str(job.output.path)
+    if Folder(root).exists(MANIFEST):
+        raise Refusal(f"{Folder(root)} is a run itself, and `value` writes three beneath it. Give another output.path.")
     # The report's share of each layer cannot be read off a sketch.
     wanted = ["param_norms"] if job.gradient.form == "sketch" else []
     train = _extraction(job, job.data, "train", wanted)

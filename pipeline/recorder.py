@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from gradmill.engine.backward import Pass, explained
 from gradmill.engine.functional import RowCheck, per_sample, separated
@@ -68,7 +69,7 @@ class Recorder:
         if path is not None:
             from gradmill.store import appender  # pyarrow is slow to import
 
-            described = self._form.sketch and {**asdict(self._form.sketch), "version": Sketch.version}
+            described = {**asdict(self._form.sketch), "version": Sketch.version} if self._form.sketch else None
             options: dict[str, Any] = {"overwrite": overwrite, "resume": resume, "flush_seconds": flush_seconds}
             self._appender = appender.Appender(path, self.layout, self._form.name, described, dtype, **options)
             self._step = self._appender.next_step
@@ -114,7 +115,7 @@ class Recorder:
         factors = torch.full_like(losses, scale / count) if shares is None else (shares * scale).to(losses).detach()
 
         self.layout.refresh()
-        separation = separated(losses, self.layout.parameters)
+        separation = separated(losses, self.layout)
         unit = 1.0 if scale == 1 else scale / 2 ** count.bit_length()
         if self._own_pass(separation, losses, factors, unit, weighted=shares is not None):
             norms, rows = self._rows_apart(separation, losses, torch.full_like(losses, unit))
@@ -136,7 +137,7 @@ class Recorder:
     def _own_pass(self, separation: Separation, losses: Tensor, factors: Tensor, unit: float, weighted: bool) -> bool:
         """Whether the rows need a pass of their own, because training's cannot be divided by its weights."""
         graph = separation.graph
-        forced = bool(separation.entangled) or any([p._backward_hooks for p in self.layout.parameters])
+        forced = bool(separation.entangled) or any(p._backward_hooks for p in self.layout.parameters)
         forced = forced or (weighted and not factors.abs().min() > 1e-4 * factors.abs().max())
         kind = graph.kinds(), len(graph.missing()), len(losses) > 1, forced
         if self._step % _RECHECK_STEPS == 0:
@@ -162,8 +163,8 @@ class Recorder:
         """The plain backward pass, and the norm of what it adds to `.grad`."""
         parameters = [parameter for parameter in self.layout.parameters if parameter.requires_grad]
         added: list[Tensor] = []
-        fresh = all([p.grad is None and not p._post_accumulate_grad_hooks for p in parameters])
-        handles = [] if fresh else [p.register_hook(added.append) for p in parameters]
+        fresh = all(p.grad is None and not p._post_accumulate_grad_hooks for p in parameters)
+        handles = [] if fresh else [get_gradient_edge(p).node.register_prehook(added.extend) for p in parameters]
         try:
             with explained(objective.device):
                 objective.backward(retain_graph=retain_graph)

@@ -32,7 +32,9 @@ class BuiltSource(Source):
         from torch.utils.data import DataLoader, IterableDataset
 
         with seeded():
-            dataset = instantiate(self.config.build)
+            dataset: Any = instantiate(self.config.build)
+        if type(dataset).__name__ == "DataFrame":
+            return dataset.to_dict("records") if hasattr(dataset, "iloc") else dataset.to_dicts()
         dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if not indexable or isinstance(dataset, IterableDataset | Mapping | str):
@@ -40,8 +42,6 @@ class BuiltSource(Source):
                 f"data.build returned a {type(dataset).__name__}. It must return a map-style dataset, with "
                 "__len__ and a __getitem__ that takes a row number, so that workers can share it."
             )
-        if type(dataset).__name__ == "DataFrame":
-            return dataset.to_dict("records") if hasattr(dataset, "iloc") else dataset.to_dicts()
         if isinstance(dataset, tuple) and len(dataset) < 4 and all(getattr(item, "ndim", 0) for item in dataset):
             raise Refusal("data.build returned a tuple of arrays. Wrap them in a torch.utils.data.TensorDataset.")
         return dataset
@@ -84,7 +84,7 @@ class BuiltSource(Source):
             names = [*(f"input_{position}" for position in range(len(items) - 1)), "target"]
         if len(names) != len(items):
             raise Refusal(f"data.columns has {len(names)} names, and the dataset's samples have {len(items)} items.")
-        named = {}
+        named: dict[str, Any] = {}
         for name, item in zip(names, items):
             named |= self._named(item) if isinstance(item, Mapping) else {name: item}
         return named

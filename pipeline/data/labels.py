@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gradmill.data.config import DataConfig, Needs
 from gradmill.data.numbers import parse
-from gradmill.data.rows import Rows, cells
+from gradmill.data.rows import Rows, cells, is_sequence
 from gradmill.errors import Refusal, suggest
 
 IGNORED = -100
@@ -32,7 +32,7 @@ def lookup(names: Sequence[Any], key: str, indices_pass: bool = False) -> Callab
     indices_pass = indices_pass and not all(_is_number(name) for name in indices)
 
     def index_of(value: Any) -> Any:
-        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        if is_sequence(value):
             return [index_of(item) for item in value]
         name = name_of(value)
         if name in indices:
@@ -62,10 +62,9 @@ class LabelSurvey:
                     self._count(name_of(value), count, place, row)
             return
         for row, cell in enumerate(cells(values)):
-            if cell is None or row in rows.problems or getattr(cell, "ndim", 0):
+            if cell is None or row in rows.problems:
                 continue
-            several = isinstance(cell, list | tuple)
-            for value in [item for item in cell if isinstance(item, str)] if several else [cell]:
+            for value in _names_in(cell) if is_sequence(cell) else [cell]:
                 self._count(name_of(value), 1, place, row)
 
     def settle(self, earlier: list[str] | None, folders: bool) -> dict[str, Any]:
@@ -126,6 +125,10 @@ class LabelSurvey:
                     f"The label {name!r} of {self.places[name]} is not among {origin}. {suggest(name, classes)} "
                     "data.classes lists the data's names in the order of the model's outputs."
                 ) from None
+
+
+def _names_in(items: Any) -> list[str]:
+    return list(items) if len(items) and isinstance(items[0], str) else []
 
 
 def _is_number(name: str) -> bool:

@@ -51,7 +51,7 @@ def chunks(file: DataFile, encoding: str = "utf-8", offset: int = 0) -> Iterator
             offset = max(offset - len(chunk), 0)
 
 
-codecs.register_error("gradmill.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("gradmill.mark", lambda error: ("\udcff", error.end))
 
 
 def records(text: Iterable[bytes], split: Splitter, name: str) -> Iterator[list[bytes]]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from gradmill.status import Status
 
-Column = pa.Array | np.ndarray | list[Any]
+Column: TypeAlias = pa.Array | np.ndarray | list[Any]
 Problem = tuple[Status, str]
 
 WINDOW_BYTES = 2**26  # of input in one window; a single larger row makes a window of its own
@@ -40,7 +40,7 @@ class Rows:
             nbytes=self.nbytes * (stop - start) // max(self.count, 1),
         )
 
-    def reject(self, row: int, status: Status, message: str) -> None:
+    def reject(self, row: int | np.integer, status: Status, message: str) -> None:
         self.problems.setdefault(int(row), (status, message))
 
     def usable(self) -> list[int]:
@@ -57,6 +57,10 @@ def cells(column: Column) -> list[Any]:
     if isinstance(column, np.ndarray):
         return column.tolist() if column.ndim == 1 else list(column)
     return column if isinstance(column, list) else column.to_pylist()
+
+
+def is_sequence(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or bool(getattr(cell, "shape", None))
 
 
 def size_of(value: Any) -> int:

@@ -96,7 +96,8 @@ class Source(ABC):
 
     def fetch(self, ids: Iterable[Any]) -> dict[Any, Any]:
         """What a few samples look like before the transform: text, a PIL image, or an array."""
-        wanted, found = set(ids), {}
+        wanted = set(ids)
+        found: dict[Any, Any] = {}
         id_column = columns_of(self.config.id)
         for shard in self._plan(256, list(self.files())):
             if len(found) == len(wanted):

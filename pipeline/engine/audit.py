@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from gradmill.engine import batches
 from gradmill.engine.chunk import differentiate, forward
-from gradmill.engine.comparison import Difference, difference, tolerance
+from gradmill.engine.comparison import Difference, difference, reduced, tolerance
 from gradmill.engine.memory import free_memory, is_out_of_memory
 from gradmill.engine.reducers import Form
 from gradmill.engine.results import LossFunction
 from gradmill.engine.state import gradients_set_aside, in_float64
 
 _FURTHER = 4  # samples consulted after a mismatch
-_GROSS = 0.25  # no rounding in float32 gives this on most samples
+_COARSE = {False: 0.02, True: 0.5}  # what most samples may differ by in float32, and in half precision
 
 
 class Auditor:
@@ -25,7 +25,7 @@ class Auditor:
         self.loss_fn = loss_fn
         self.form = form
         self.epsilon = 0.0
-        self._excused = 0.0  # the largest error that float64 has shown to be rounding
+        self._excused = 0.0  # the largest error that has been put down to rounding
         self._random = random.Random(0)
 
     def failure(
@@ -35,6 +35,10 @@ class Auditor:
         if gradient is not None:
             self.epsilon = max(self.epsilon, torch.finfo(gradient.dtype).eps)
         allowed = max(tolerance(self.epsilon), 2 * self._excused)
+        # A nearly saturated sample's gradient is mostly rounding, so the larger half is the better witness.
+        sizes = norms.sum(1).tolist()
+        rows = sorted(rows, key=sizes.__getitem__, reverse=True)
+        rows, neighbours = rows[: max(len(rows) // 2, samples + _FURTHER)], rows
         order = self._random.sample(rows, min(len(rows), samples + _FURTHER))
 
         def measure(row: int) -> Difference:
@@ -49,14 +53,11 @@ class Auditor:
         found |= {row: measure(row) for row in order[samples:]}
         row = max(found, key=found.__getitem__)
         typical = sorted(error for error, _ in found.values())[len(found) // 2]
-        half = self.epsilon > 1e-5
-        if half or typical < _GROSS:
-            exact = self._exact_in_float64(batch, rows, row)
-            if exact:
-                self._excused = max(self._excused, min(found[row].error, _GROSS if half else 0.01))
-                return None
-            if exact is None and typical < (2 * _GROSS if half else 0.02):
-                return None
+        coarse = _COARSE[self.epsilon > 1e-5]
+        exact, rounding = self._in_float64(batch, neighbours, row, order) or (True, 0.0)
+        if exact and typical < max(coarse, 8 * rounding):
+            self._excused = max(self._excused, min(found[row].error, coarse / 2))
+            return None
         return self._diagnosis(batch, row, found[row])
 
     def _alone(self, batch: Any, row: int, dtype: torch.dtype | None = None) -> list[Tensor | None]:
@@ -70,8 +71,10 @@ class Auditor:
                     loss.sum().backward()
             return [parameter.grad for parameter in parameters]
 
-    def _exact_in_float64(self, batch: Any, rows: Sequence[int], row: int) -> bool | None:
-        """Whether the mismatch goes away in float64; None if the model cannot run so."""
+    def _in_float64(
+        self, batch: Any, rows: Sequence[int], row: int, witnesses: Sequence[int]
+    ) -> tuple[bool, float] | None:
+        """Whether a row's mismatch goes away, and how far plain autograd itself moves. None if the model cannot."""
         layout = self.form.layout
         if 32 * sum(parameter.numel() for parameter in self.model.parameters()) > free_memory(layout.device):
             return None
@@ -79,22 +82,24 @@ class Auditor:
         others = [other for other in rows if other != row][:256]
         others.sort(key=lambda other: sum(t.numel() for t in batches.tensors(batches.take(batch, [other]))))
         together = [row, *others[-2:]]
+        form = self.form if self.form.sketch else Form(layout, "sketch")
+        rounded = {witness: reduced(form, self._alone(batch, witness)) for witness in witnesses}
         try:
             with in_float64(self.model), torch.autocast(layout.device.type, enabled=False):
                 layout.refresh()
-                form = self.form if self.form.sketch else Form(layout, "sketch")
                 part = batches.converted(batches.take(batch, together), layout.device, torch.float64)
                 chunk = differentiate(forward(self.model, self.loss_fn, part, len(together)), form, (), None)
                 assert chunk.gradient is not None
                 plain = self._alone(batch, row, torch.float64)
                 error, _ = difference(form, plain, chunk.param_norms[0], chunk.gradient[0])
+                moves = [difference(form, self._alone(batch, w, torch.float64), *rounded[w]) for w in witnesses]
         except (RuntimeError, TypeError, MemoryError) as problem:
             if is_out_of_memory(problem) or any(word in str(problem).lower() for word in ("type", "double", "float")):
                 return None
             raise
         finally:
             layout.refresh()
-        return error <= tolerance(chunk.epsilon)
+        return error <= tolerance(chunk.epsilon), max(moves).error
 
     def _diagnosis(self, batch: Any, row: int, found: Difference) -> str:
         opening = f"A sample's gradient of {found.where} differs by {found.error:.1e} from that of the sample run alone"

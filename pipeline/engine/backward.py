@@ -1,7 +1,7 @@
 """One backward pass that hands each parameter's pieces to a reducer as soon as they are complete."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import prod
@@ -65,7 +65,7 @@ class Pass:
         self._unvisited.remove(vertex)
         arguments = [argument for argument, (child, _) in vertex.edges.items() if child.shared]
         found: dict[int, list[Piece]] = {}
-        if vertex.owners and any([cotangent is not None and cotangent.numel() for cotangent in cotangents]):
+        if vertex.owners and any(cotangent is not None and cotangent.numel() for cotangent in cotangents):
             site = Site(vertex, cotangents, self.separation.count, self.alone)
             fallback.require_owned(site)
             rule = RULES.get(type(vertex.node)) or RULES.get(vertex.name)
@@ -121,7 +121,7 @@ class Pass:
             self.slow[index] = "a gradient hook"
         self.reducer.add(index, pieces)
 
-    def _note_slow(self, vertex: Vertex, arguments: Sequence[int]) -> None:
+    def _note_slow(self, vertex: Vertex, arguments: Iterable[int]) -> None:
         for argument in arguments:
             below = self.separation.graph.parameters_below(vertex.edges[argument][0])
             self.slow |= dict.fromkeys(below, vertex.name)

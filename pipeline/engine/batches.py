@@ -84,12 +84,12 @@ def take(batch: Any, rows: Sequence[int]) -> Any:
 
 def converted(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """The batch on a device, fit for autograd, with its floats in `dtype` if one is given."""
-    if dtype is None and all([t.device == device and not t.is_inference() for t in tensors(batch)]):
+    if dtype is None and all(t.device == device and not t.is_inference() for t in tensors(batch)):
         return batch
 
     def convert(part: Any) -> Any:
         if isinstance(part, PackedSequence):
-            return part.to(device, dtype)
+            return part.to(device=device, dtype=dtype)
         if not isinstance(part, Tensor):
             return _rebuilt(part, convert)
         floats = dtype if part.is_floating_point() else None

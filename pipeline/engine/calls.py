@@ -27,7 +27,9 @@ def call(vertex: Vertex, cotangents: Sequence[Tensor | None], arguments: Iterabl
             ]
             # It answers for every argument of `forward`, but has edges for the tensors alone.
             needed = (out for out, needs in zip(_as_tuple(node.apply(*filled)), node.needs_input_grad) if needs)
-            outputs = tuple(None if child is None else next(needed) for child, _ in node.next_functions)
+            outputs: tuple[Any, ...] = tuple(
+                None if child is None else next(needed) for child, _ in node.next_functions
+            )
         else:
             outputs = _as_tuple(node(*cotangents))
     return {k: _fitted(outputs[k], *vertex.edges[k]) for k in arguments if outputs[k] is not None}

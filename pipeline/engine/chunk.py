@@ -12,7 +12,7 @@ from gradmill.engine.graph import Graph
 from gradmill.engine.reducers import Form
 from gradmill.engine.results import Losses, LossFunction
 from gradmill.engine.separation import separate
-from gradmill.engine.state import checkpoints_inlined, gradients_set_aside
+from gradmill.engine.state import checkpoints_inlined, gradients_set_aside, nothing_hidden
 from gradmill.errors import Refusal
 
 _NEEDS = {"output": "output", "input_gradient": "input", "token_loss": "tokens", "token_gradient": "tokens"}
@@ -64,14 +64,14 @@ def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tenso
     at_input = [torch.zeros_like(tensor) for tensor in inputs]
     if each.requires_grad:
         graph = Graph(each, layout.parameters)
-        with explained(each.device):
+        with explained(each.device), nothing_hidden(layout, graph):
             separation = separate(graph, count)
         if inputs and separation.entangled:
             at_input = list(torch.autograd.grad(each.sum(), inputs, retain_graph=True, materialize_grads=True))
             inputs = []
         walk = Pass(separation, reducer, alone=True)
         handles = [tensor.register_hook(lambda found: at_input.__setitem__(0, found)) for tensor in inputs]
-        with gradients_set_aside([tensor for tensor in inputs if tensor.is_leaf]):
+        with gradients_set_aside([tensor for tensor in inputs if tensor.is_leaf]), nothing_hidden(layout, graph):
             walk.run(each, None, retain_graph=False, also=inputs)
         for handle in handles:
             handle.remove()

@@ -19,12 +19,17 @@ def tolerance(epsilon: float) -> float:
     return 1e-7 if epsilon < 1e-10 else 1e-3 if epsilon < 1e-5 else 16 * epsilon
 
 
+def reduced(form: Form, plain: Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    """One gradient's norms by parameter, and its sketch if the form has one."""
+    reducer = (form if form.sketch else Form(form.layout, "norm")).reducer(1)
+    reducer.add_sample(0, plain)
+    return reducer.finish()[0].cpu(), None if reducer.out is None else reducer.out[0].cpu()
+
+
 def difference(form: Form, plain: Sequence[Tensor | None], norms: Tensor, row: Tensor | None) -> Difference:
     """The worst parameter's relative error, from its elements if `row` has them and from its norm if not."""
     layout = form.layout
-    reducer = form.reducer(1) if form.sketch else Form(layout, "norm").reducer(1)
-    reducer.add_sample(0, plain)
-    expected = reducer.finish()[0].cpu()
+    expected, sketch = reduced(form, plain)
     errors = (norms.cpu() - expected).abs()
     if form.name == "full" and row is not None:
         for index, (entry, gradient) in enumerate(zip(layout, plain)):
@@ -35,7 +40,7 @@ def difference(form: Form, plain: Sequence[Tensor | None], norms: Tensor, row: T
     total = float(expected.norm())
     errors = (errors / (expected + 0.01 * total + 1e-30)).nan_to_num(torch.inf)
     worst = Difference(float(errors.max()), layout[int(errors.argmax())].name)
-    if form.sketch and row is not None and reducer.out is not None:
-        apart = float((row.double().cpu() - reducer.out[0].cpu()).norm()) / (total + 1e-30)
+    if sketch is not None and row is not None:
+        apart = float((row.double().cpu() - sketch).norm()) / (total + 1e-30)
         return max(worst, Difference(apart, "the sketch"))
     return worst

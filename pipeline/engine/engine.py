@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from gradmill.engine import batches
+from gradmill.engine.assembly import Assembly
 from gradmill.engine.audit import Auditor
 from gradmill.engine.chunk import Chunk, differentiate, forward
 from gradmill.engine.layout import Layout, Selection
 from gradmill.engine.memory import Chunker, is_out_of_memory
 from gradmill.engine.reducers import Form
 from gradmill.engine.results import EXTRAS, LossFunction, Result
-from gradmill.engine.assembly import Assembly
 from gradmill.engine.sketch import Sketch
 from gradmill.engine.state import prepared
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, suggest

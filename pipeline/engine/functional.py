@@ -14,6 +14,7 @@ from gradmill.engine.layout import Layout
 from gradmill.engine.owners import Regular, merge
 from gradmill.engine.reducers import Form
 from gradmill.engine.separation import Separation, separate
+from gradmill.engine.state import nothing_hidden
 from gradmill.errors import Refusal
 
 
@@ -28,7 +29,7 @@ def grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool =
     form = Form(layout)
     reducer = form.reducer(len(losses))
     if len(losses):
-        separation = separated(losses, targets)
+        separation = separated(losses, layout)
         check = RowCheck(form, separation, losses)
         Pass(separation, reducer).run(losses, None, retain_graph)
         check.require(reducer.finish(), reducer.out)
@@ -106,9 +107,10 @@ def loss_vector(losses: object, count: int | None = None) -> Tensor:
     return losses if losses.ndim == 1 else losses.reshape(len(losses))
 
 
-def separated(losses: Tensor, targets: Sequence[Tensor]) -> Separation:
-    with explained(losses.device):
-        separation = separate(Graph(losses, targets), len(losses))
+def separated(losses: Tensor, layout: Layout) -> Separation:
+    graph = Graph(losses, layout.parameters)
+    with explained(losses.device), nothing_hidden(layout, graph):
+        separation = separate(graph, len(losses))
     if separation.entangled:
         warnings.warn(
             f"The samples cannot be separated in one pass, because {separation.entangled}. Each row is still its "

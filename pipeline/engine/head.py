@@ -1,5 +1,6 @@
 """A language model's head and its cross-entropy as one operation, so that the logits never exist whole."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from gradmill.engine.site import Site, Unsupported, group
 from gradmill.errors import Refusal
 
 IGNORED = -100
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26  # logits at a time
+_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def head_cross_entropy(
@@ -31,6 +34,17 @@ def head_cross_entropy(
         return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes)
 
 
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # These two products are most of a small model's time, and oneDNN does them a tenth faster than MKL on AMD.
+    if _ONEDNN and rows.is_cpu and rows.dtype == torch.float32 and len(rows) >= 64 and torch.backends.mkldnn.enabled:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(rows, weight, bias)
+
+
+def _exp_(values: Tensor) -> Tensor:
+    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()  # under half the time of `exp_`
+
+
 @dataclass
 class _Head:
     weight: Tensor
@@ -40,13 +54,11 @@ class _Head:
 
     def blocks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """For each block of the vocabulary: its logits, and the column of each label with whether it lies within."""
-        elements = 1 << 19 if hidden.is_cpu else 1 << 26
+        elements = _CPU_BLOCK if hidden.is_cpu else _GPU_BLOCK
         step = max(elements // max(len(hidden), 1) // 256, 1) * 256
         for start in range(0, len(self.weight), step):
             words = slice(start, start + step)
-            logits = torch.nn.functional.linear(
-                hidden, self.weight[words], None if self.bias is None else self.bias[words]
-            )
+            logits = _linear(hidden, self.weight[words], None if self.bias is None else self.bias[words])
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             if self.scale != 1:
                 logits *= self.scale
@@ -76,14 +88,11 @@ class _Head:
             logits.scatter_(1, column, at_label.masked_fill_(inside, -torch.inf))
             higher = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade, peak = (peak - higher).exp_(), higher
-            terms = logits.sub_(peak).exp_()
+            terms = _exp_(logits.sub_(peak))
             others = others * fade + terms.sum(1, keepdim=True)
             if slopes:
                 terms = terms if slope is None else terms.mul_(slope)
-                if hidden.dtype == dtype:
-                    pulled.mul_(fade).addmm_(terms, self.weight[words])
-                else:
-                    pulled.mul_(fade).add_(terms.to(hidden.dtype) @ self.weight[words])
+                pulled.mul_(fade).add_(_linear(terms.to(hidden.dtype), self.weight[words].T))
         odds = peak + others.log() - own
         losses = torch.logaddexp(odds, torch.zeros_like(odds))
         if slopes:
@@ -98,7 +107,7 @@ class _Head:
         missed = torch.expm1(-losses)[:, None]
         for words, logits, column, inside in self.blocks(hidden, labels):
             slope = self.slope(logits)
-            terms = logits.sub_(totals[:, None]).exp_()
+            terms = _exp_(logits.sub_(totals[:, None]))
             terms.scatter_(1, column, missed.where(inside, terms.gather(1, column)))
             yield words.start, terms if slope is None else terms.mul_(slope)
 

@@ -42,7 +42,7 @@ class Layout:
 
     def refresh(self) -> None:
         """Follows a model that was moved or cast. Pieces are multiplied and summed in `dtype`, on `device`."""
-        self.dtype = torch.float64 if any([p.dtype == torch.float64 for p in self.parameters]) else torch.float32
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
         self.device = self.parameters[0].device
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """How large a chunk may be: measured first, halved when memory runs out, grown again while it does not."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,8 +39,14 @@ def free_memory(device: torch.device) -> int:
         lines = Path("/proc/meminfo").read_text().splitlines()
         limits = [1024 * int(next(line for line in lines if line.startswith("MemAvailable")).split()[1])]
     with suppress(OSError, ValueError):
-        limits.append(int(Path(os.sep, "sys/fs/cgroup/memory.max").read_text()) // 2)
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) // 2)
     return min(limits)
+
+
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of faulting them in for every chunk."""
+    with suppress(RuntimeError):
+        torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class Chunker:
@@ -58,6 +63,7 @@ class Chunker:
         self._share = 1.0
         self._successes = 0
         self._patience = _PATIENCE
+        self._has_grown = False
 
     @property
     def measured(self) -> bool:
@@ -74,17 +80,20 @@ class Chunker:
             self._budget = min(self._memory or float("inf"), free_memory(device) / 2)
             if device.type == "cpu":  # beyond what amortizes reading the weights, larger chunks only miss the cache
                 self._budget = min(self._budget, max(1 << 26, 4 * self._weight_bytes))
+                _keep_freed_memory()
         self._bytes_per_element = max(held_bytes / elements + self._transient_per_element, 1)
         self._successes += 1
         if self._successes >= self._patience:
             self._successes = 0
             self._limit *= 1.5
+            self._has_grown = self.failures > 0
 
     def failed(self, elements: float) -> None:
         self.failures += 1
         # Growing straight back into the same wall wastes a chunk each time, so each such failure waits longer.
-        regrown = self._limit < float("inf") and self._limit / 2 < elements and self._successes < self._patience
-        self._patience = min(2 * self._patience, 32) if regrown and self._successes else self._patience
+        if self._has_grown:
+            self._patience = min(2 * self._patience, 32)
+        self._has_grown = False
         self._successes = 0
         self._limit = elements / 2
 

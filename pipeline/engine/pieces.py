@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Blocks = Callable[[], Iterator[tuple[int, Tensor]]]
+_STRIP = 32
 
 
 @dataclass(slots=True)
@@ -124,8 +125,14 @@ Piece = Dense | Rows | Outer
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    if left.shape[1] == 1:
+    _, steps, height = left.shape
+    if steps == 1:
         torch.mul(left.mT, right, out=out)
+    elif out.is_cpu and steps <= 16 and height % _STRIP == 0 and height * right.shape[2] > 1 << 19:
+        # BLAS clears its output before adding to it. In strips, the second visit finds it in the cache.
+        for rows, columns, matrix in zip(left.mT.contiguous(), right.contiguous(), out):
+            strips = rows.unflatten(0, (-1, _STRIP))
+            torch.bmm(strips, columns.expand(len(strips), -1, -1), out=matrix.unflatten(0, (-1, _STRIP)))
     else:
         torch.bmm(left.mT, right, out=out)
 

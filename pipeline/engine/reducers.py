@@ -69,7 +69,7 @@ class Flattener(Reducer):
         target = self.out.narrow(1, self.layout[index].offset + piece.offset, piece.size)
         piece.write(target)
         if isinstance(piece, Outer) and (
-            not isinstance(piece.left, Tensor) or norms.gram_cost(piece) > 2 * norms.TRIP * piece.size
+            not isinstance(piece.left, Tensor) or norms.gram_cost(piece) > norms.TRIP * piece.size
         ):
             return norms.row_squares(target)
         return norms.squares(piece)

@@ -58,7 +58,7 @@ def separate(graph: Graph, count: int, watched: Collection[int] = ()) -> Separat
     separation.sites = [
         vertex
         for vertex in graph.vertices
-        if not vertex.shared and any([child.shared for child, _ in vertex.edges.values()])
+        if not vertex.shared and any(child.shared for child, _ in vertex.edges.values())
     ]
     if separation.entangled is None and _mostly_shared(separation):
         separation.entangled = "the samples' losses depend on each other"

@@ -88,4 +88,4 @@ def group(rows: Tensor, owners: Tensor, count: int) -> Tensor:
 def _regular_rows(rows: Tensor, run: int, count: int) -> Tensor:
     if rows.shape[0] == count * run:
         return rows.unsqueeze(1) if run == 1 else rows.unflatten(0, (count, run))
-    return rows.unflatten(0, (-1, count, run)).transpose(0, 1).flatten(1, 2)
+    return rows.unflatten(0, (-1, count, run)).transpose(0, 1).flatten(1, 2).contiguous()

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradmill.engine.graph import Graph
+from gradmill.engine.layout import Layout
+from gradmill.errors import Refusal
+
 
 @contextmanager
 def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[None]:
@@ -53,7 +57,7 @@ def checkpoints_inlined() -> Iterator[None]:
     if "apply" in vars(CheckpointFunction):
         yield
         return
-    CheckpointFunction.apply = staticmethod(lambda block, _, *args: block(*args))  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = staticmethod(lambda block, _, *args: block(*args))  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -67,14 +71,28 @@ def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     for parameter, _, hooks in kept:
         parameter.grad = None
         if hooks:
-            parameter._post_accumulate_grad_hooks.clear()  # type: ignore[union-attr]
+            parameter._post_accumulate_grad_hooks.clear()
     try:
         yield
     finally:
         for parameter, gradient, hooks in kept:
             parameter.grad = gradient
             if hooks:
-                parameter._post_accumulate_grad_hooks.update(hooks)  # type: ignore[union-attr]
+                parameter._post_accumulate_grad_hooks.update(hooks)
+
+
+@contextmanager
+def nothing_hidden(layout: Layout, graph: Graph) -> Iterator[None]:
+    """A Python function can run a backward pass of its own, which fills `.grad` behind the graph's back."""
+    watched = any(vertex.is_python for vertex in graph.vertices)
+    leaves = {entry.name: p for entry, p in zip(layout, layout.parameters) if p.is_leaf} if watched else {}
+    with gradients_set_aside(list(leaves.values())):
+        yield
+        if hidden := [name for name, parameter in leaves.items() if parameter.grad is not None]:
+            raise Refusal(
+                f"An autograd.Function runs its own backward pass, which hides {', '.join(hidden)} from the graph. "
+                "Pass the parameters to it as arguments, or use torch.utils.checkpoint with use_reentrant=False."
+            )
 
 
 @contextmanager

@@ -84,4 +84,4 @@ def _tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
         dtype = torch.complex128 if dtype == torch.float64 else torch.complex64
     elif array.dtype.kind == "b" and dtype == torch.int64:
         dtype = torch.bool
-    return torch.from_numpy(np.require(array, requirements="CW")).to(dtype)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(dtype)

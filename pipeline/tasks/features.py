@@ -11,7 +11,7 @@ from gradmill.data import images
 from gradmill.data.config import DataConfig
 from gradmill.data.labels import IGNORED, lookup
 from gradmill.data.numbers import to_numbers
-from gradmill.data.rows import Rows
+from gradmill.data.rows import Rows, is_sequence
 from gradmill.status import Status
 
 Values = np.ndarray | list[np.ndarray]
@@ -25,8 +25,8 @@ class Features:
         self.categories = {
             str(column): lookup(values, f"data.categories.{column}") for column, values in config.categories.items()
         }
-        first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-        self.channels = config.shape[0] if config.shape and len(config.shape) == 3 else first and first.in_channels
+        first = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+        self.channels = config.shape[0] if config.shape and len(config.shape) == 3 else first
 
     def inputs(self, rows: Rows, spec: Any) -> dict[str, Values]:
         """The model's arguments, by keyword or by position."""
@@ -156,13 +156,12 @@ def _blocks(values: Values) -> list[tuple[int, np.ndarray]]:
 
 
 def _has_names(cell: Any) -> bool:
-    items = cell if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) else [cell]
+    items = cell if is_sequence(cell) else [cell]
     return not len(items) or any(isinstance(item, str | bytes) and item[:1] != "[" for item in items)
 
 
 def _index(index_of: Callable[[Any], Any], cell: Any) -> Any:
-    is_vector = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0)
-    return cell if is_vector and not _has_names(cell) else index_of(cell)
+    return cell if is_sequence(cell) and not _has_names(cell) else index_of(cell)
 
 
 def _multi_hot(index_of: Callable[[Any], Any], width: int, cell: Any) -> Any:

@@ -120,7 +120,7 @@ class _Walk:
         scope = dict(getattr(value, "__globals__", None) or vars(inspect.getmodule(value)))
         if inspect.isfunction(value):
             scope |= inspect.getclosurevars(value).nonlocals
-        used = [ast.unparse(tree)]
+        used: list[Any] = [ast.unparse(tree)]
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id in scope and not node.id.startswith("__"):
                 used.append(scope[node.id])

@@ -21,6 +21,8 @@ def score(
     **options: Any,
 ) -> Scores:
     """Does what `gradmill score` does. `options` are its other keys, such as method, damping and top_k."""
+    if isinstance(options.get("sum_by"), str):
+        options["sum_by"] = [options["sum_by"]]
     config = ScoreConfig(
         train=_text(train),
         query=_text(query),

@@ -91,9 +91,9 @@ class ScoreConfig(ScoreOptions):
             raise Refusal(f"{where}. Give the folder of a finished run, as in train=runs/train.")
         if len({bool(pair.query) for pair in self.pairs}) > 1:
             raise Refusal("Some entries of checkpoints have a query and some have none. Give one in all, or in none.")
-        for pair in self.pairs:
-            if not 0 < pair.weight < math.inf:
-                raise Refusal(f"A checkpoint's weight is {pair.weight}. Give a positive number.")
+        weights = [pair.weight for pair in self.pairs]
+        if not (any(weights) and all(0 <= weight < math.inf for weight in weights)):
+            raise Refusal(f"The checkpoints' weights are {weights}. None may be negative, and one must be positive.")
         if self.output.shard_rows is not None and self.output.shard_rows < 1:
             raise Refusal(f"output.shard_rows is {self.output.shard_rows}. Give 1 or more, or null to have it chosen.")
         if not self.output.path:

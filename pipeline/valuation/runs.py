@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from gradmill.errors import Refusal
@@ -11,6 +12,7 @@ from gradmill.status import Status
 from gradmill.store.ledger import listed
 from gradmill.store.manifest import Manifest, digest
 from gradmill.store.reader import Run
+from gradmill.uris import absolute
 from gradmill.valuation.config import ScoreConfig
 
 
@@ -47,6 +49,15 @@ def check_pairs(config: ScoreConfig, pairs: list[Pair]) -> None:
                 "Extract with task.margin=true, or use method=influence."
             )
     config.check_columns(first.train.manifest.keep, None if first.query is None else first.query.manifest.keep)
+    for run, names in ((first.train, config.sum_by), (first.query, [config.query_group] if config.query_group else [])):
+        for name in names:
+            if run is not None and pa.types.is_nested(kind := run.schema.field(name).type):
+                raise Refusal(f"Cannot group by {name}, which holds {kind}. Give a column with one value in each row.")
+    for run in (run for pair in pairs for run in (pair.train, pair.query) if run is not None):
+        if absolute(str(config.output.path)).startswith(absolute(str(run.folder)).partition("?")[0].rstrip("/") + "/"):
+            raise Refusal(
+                f"output.path lies inside the run {run.folder}, which readers would trip over. Put it beside."
+            )
 
 
 def has_margin(run: Run) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,9 @@ from gradmill.valuation.findings import collect_findings
 from gradmill.valuation.folder import NEIGHBORS, REPORT, TABLES, TOTALS, VALUES, WORK, ScoresFolder, table_part
 from gradmill.valuation.plan import Piece, Spec, choose_dtype, cut, moment_pieces, score_rows, scored_width
 from gradmill.valuation.runs import Pair, check_pairs, fingerprint, open_pairs, usable_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 log = logging.getLogger(__name__)
 MOST_GROUPS = 1000
@@ -44,21 +47,21 @@ class Scores:
     folder: ScoresFolder
     manifest: dict[str, Any]
 
-    def values(self) -> Any:
-        """A pandas DataFrame with one row for each training sample."""
-        return self._frame(VALUES, "")
+    def values(self) -> "pd.DataFrame":
+        """One row for each training sample."""
+        return self._frame(VALUES, "the same settings again")
 
-    def neighbors(self) -> Any:
-        """A pandas DataFrame of each query's most helpful and most harmful samples."""
+    def neighbors(self) -> "pd.DataFrame":
+        """Each query's most helpful and most harmful samples."""
         return self._frame(NEIGHBORS, "a query")
 
-    def totals(self) -> Any:
-        """A pandas DataFrame of the values summed by the columns of `sum_by`."""
+    def totals(self) -> "pd.DataFrame":
+        """The values summed by the columns of `sum_by`."""
         return self._frame(TOTALS, "sum_by")
 
-    def _frame(self, table: str, needs: str) -> Any:
+    def _frame(self, table: str, needs: str) -> "pd.DataFrame":
         if not (parts := list(self.folder.read_table(table))):
-            raise Refusal(f"{self.folder} has no {table}. Score with {needs or 'the same settings again'}.")
+            raise Refusal(f"{self.folder} has no {table}. Score with {needs}.")
         return pa.concat_tables(parts).to_pandas()
 
 
@@ -166,7 +169,8 @@ class _Scoring:
             for key, value in self.settings.items()
             if was.get(key) != value
         ]
-        if changes and not refresh:
+        # With no result yet there is nothing to lose, so what made scoring fail can simply be mended.
+        if changes and not refresh and self.folder.results():
             raise Refusal(
                 f"{self.folder} holds other scores: {'; '.join(changes)}. "
                 "Give another output.path, or replace them with output.overwrite=true."

@@ -64,7 +64,7 @@ def test_globs_and_missing_paths(tmp_path):
     assert list(driver(tmp_path / "*/train.txt").files()) == ["2020/train.txt", "2021/train.txt"]
     assert list(driver(tmp_path / "2021/**/tr*.txt").files()) == ["more/train.txt", "train.txt"]
     assert samples(tmp_path / "odd[1].txt") == [{"id": 0, "text": "text"}]
-    with pytest.raises(Refusal, match="does not exist. Did you mean train.txt"):
+    with pytest.raises(Refusal, match=r"does not exist. Did you mean train.txt"):
         driver(tmp_path / "2020/trian.txt").files()
     with pytest.raises(Refusal, match="is empty"):
         driver(tmp_path / "*.csv").files()
@@ -83,10 +83,10 @@ def test_ids_and_kept_columns_stay_as_typed(tmp_path, cells, ids):
 def test_duplicate_and_missing_ids_are_refused_with_examples(tmp_path):
     saved(tmp_path, "id,x\n1,0\n2,0\n", "a.csv")
     pq.write_table(pa.table({"id": [3.0, 2.0], "x": [0, 0]}), tmp_path / "b.parquet")
-    with pytest.raises(Refusal, match="'2' is in row 1 of a.csv and row 1 of b.parquet"):
+    with pytest.raises(Refusal, match=r"'2' is in row 1 of a.csv and row 1 of b.parquet"):
         driver(tmp_path, id="id").describe()
     pq.write_table(pa.table({"id": [3.0, float("nan"), None], "x": [0] * 3}), tmp_path / "b.parquet")
-    with pytest.raises(Refusal, match="empty in row 1 of b.parquet and row 2 of b.parquet"):
+    with pytest.raises(Refusal, match=r"empty in row 1 of b.parquet and row 2 of b.parquet"):
         driver(tmp_path, id="id").describe()
 
 
@@ -117,7 +117,7 @@ def test_columns_by_pattern_and_by_default(tmp_path):
     assert driver(path, LABELLED, input="p*").describe()["input"] == ["p2", "p10"]
     assert driver(path, LABELLED, input="*").describe()["input"] == ["p2", "p10", "other"]
     np.testing.assert_array_equal(driver(path, LABELLED, input="p*", shape=[2, 1]).fetch([0])[0], [[2], [3]])
-    with pytest.raises(Refusal, match="data.input is not set.*p2, p10, other"):
+    with pytest.raises(Refusal, match=r"data.input is not set.*p2, p10, other"):
         driver(path, LABELLED).describe()
 
 

@@ -81,7 +81,10 @@ _BART = {
         for side in ("encoder", "decoder")
         for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
     },
-    **{"vocab_size": WORDS, "d_model": 16, "max_position_embeddings": 32, "pad_token_id": 0},
+    "vocab_size": WORDS,
+    "d_model": 16,
+    "max_position_embeddings": 32,
+    "pad_token_id": 0,
 }
 _EXPERTS = {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}
 _SWIN = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 2}

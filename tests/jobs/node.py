@@ -18,8 +18,9 @@ if __name__ == "__main__":
         no_monitor=True,
         **options,
     )
+    head = "gcs_address" not in options
     # Any other kind of head tells Ray's makers that its usage statistics are off.
-    node = Node(parameters, head="gcs_address" not in options, ray_init_cluster=True)
+    node = Node(parameters, head=head, ray_init_cluster=head)
     print(
         "started",
         json.dumps({"address": node.gcs_address, "id": node.node_id, "dashboard": node.webui_url}),

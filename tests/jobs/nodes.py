@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from gradmill.jobs import cluster
-from tests.jobs.processes import Process
+from tests.jobs.processes import ON_PATH, Process
 
 # A killed node refuses connections at once, so it is soon noticed; a busy one still has ten seconds to answer.
 HEALTH_CHECKS = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "300"}
@@ -22,7 +22,7 @@ class Cluster:
         cluster.keep_local()
         self.home = Path(tempfile.mkdtemp(prefix="gm-", dir="/tmp"))
         self.nodes = []
-        environment = cluster.head_environment(self.home) | HEALTH_CHECKS
+        environment = cluster.head_environment(self.home) | HEALTH_CHECKS | ON_PATH
         self.head = self._start({"num_cpus": 0, "include_dashboard": jobs_api, "dashboard_port": 0}, environment)
         self.address, self.dashboard = self.head.facts["address"], self.head.facts["dashboard"]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 GRADMILL = str(Path(sys.executable).with_name("gradmill"))
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 PATIENCE = 240  # seconds before a test gives up waiting; never a measurement
 
 
@@ -62,6 +64,11 @@ class Process:
             return value
 
         return wait_until(holds)
+
+    def press_ctrl_c(self, times=1):
+        for _ in range(times):
+            os.killpg(self.child.pid, signal.SIGINT)
+            time.sleep(0.05)
 
     def family(self):
         found = []

@@ -154,7 +154,7 @@ def test_class_names(tmp_path, caplog):
             assert_matches(row, job.model, F.cross_entropy(job.model(x[None]), torch.tensor([y])))
     with pytest.raises(Refusal, match="rarest is 'ant', in row 2"):
         Job(built("mlp", outputs=2), data)
-    with pytest.raises(Refusal, match="'ant' of row 2 of data.parquet is not among data.classes"):
+    with pytest.raises(Refusal, match=r"'ant' of row 2 of data.parquet is not among data.classes"):
         Job(built("mlp"), data | {"classes": ["dog", "cat", "bee"]})
     with caplog.at_level(logging.WARNING):
         Job(built("mlp", outputs=4), data)

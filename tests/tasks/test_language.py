@@ -220,6 +220,6 @@ def test_refusals(tmp_path):
     settings = {"model_type": "home_made", "auto_map": {"AutoConfig": "code.Config"}}
     (tmp_path / "model/config.json").write_text(json.dumps(settings))
     (tmp_path / "model/code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(Refusal, match="model.trust_remote_code=true"):
+    with pytest.raises(Refusal, match=r"model.trust_remote_code=true"):
         Job(model, data, CAUSAL)
     assert not (tmp_path / "ran").exists()

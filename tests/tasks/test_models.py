@@ -63,7 +63,7 @@ def test_safetensors_store_a_tied_weight_once(tmp_path):
     safetensors.torch.save_model(model, tmp_path / "a.safetensors")
     torch.testing.assert_close(loaded(tmp_path / "a.safetensors", "tied").state_dict(), model.state_dict())
     torch.save(model.state_dict() | {"1.weight": torch.ones(5, 2)}, tmp_path / "untied.pt")
-    with pytest.raises(Refusal, match="ties 0.weight and 1.weight"):
+    with pytest.raises(Refusal, match=r"ties 0.weight and 1.weight"):
         loaded(tmp_path / "untied.pt", "tied")
 
 
@@ -92,7 +92,7 @@ def test_a_pickles_code_runs_only_when_trusted(tmp_path):
             return np.save, (str(tmp_path / "ran.npy"), 1)
 
     torch.save({"model": STATE, "other": Marks()}, tmp_path / "a.pt")
-    with pytest.raises(Refusal, match="numpy.save.*model.trust_pickle=true"):
+    with pytest.raises(Refusal, match=r"numpy.save.*model.trust_pickle=true"):
         loaded(tmp_path / "a.pt")
     assert not (tmp_path / "ran.npy").exists()
     loaded(tmp_path / "a.pt", trust_pickle=True)

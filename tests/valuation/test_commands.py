@@ -102,6 +102,7 @@ def test_value_numbers_classes_alike_and_scores_again_only_after_a_change(projec
 
 def test_the_report_never_shows_a_changed_files_rows(project):
     assert main(["value", "my.yaml"]) == 0
+    assert main(["value", "my.yaml", "output.path=runs/my/train"]) == 2
     pd.read_parquet("train.parquet")[::-1].to_parquet("train.parquet", index=False)
     score("runs/my/train", output="later")
     report = (project / "later/report.html").read_text()

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 
@@ -11,6 +12,8 @@ from gradmill.valuation.config import Checkpoint, ScoreConfig, ScoreOutput
 from gradmill.valuation.session import run_scoring
 from gradmill.valuation.worker import ScoreWorker
 from tests.valuation.synthetic import random_gradients, reference, write_run
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def assert_close(found, expected, tolerance=1e-9):
@@ -95,7 +98,7 @@ def test_checkpoints_statuses_groups_and_cuts_at_random(tmp_path, seed):
     scores, tasks = scores[usable][:, usable_queries], tasks[usable_queries]
 
     def with_little_memory(spec, pieces):
-        worker = ScoreWorker(spec, memory=int(random.integers(1, 6000)))  # a few queries at a time
+        worker = ScoreWorker(spec, DEVICE, int(random.integers(1, 6000)))  # a few queries at a time
         for piece in reversed(pieces):
             worker(piece)
 

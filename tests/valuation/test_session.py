@@ -92,9 +92,28 @@ def test_other_folders_are_left_alone(tmp_path, config):
     assert (tmp_path / "mine/values/part-00000.parquet").read_text() == "mine"
 
 
-def test_gradients_that_are_all_zero(tmp_path):
-    with pytest.raises(RunFailed, match="all zero"):
-        score(write_run(tmp_path / "t", 0 * TRAIN), output=tmp_path / "s")
+def test_scores_inside_a_run_and_groups_of_lists(tmp_path):
+    run = write_run(tmp_path / "t", TRAIN, kept={"tags": [["a"]] * 40})
+    with pytest.raises(Refusal, match="inside the run"):
+        score(run, output=tmp_path / "t/scores")
+    with pytest.raises(Refusal, match="Cannot group by tags"):
+        score(run, output=tmp_path / "t2", sum_by="tags")
+
+
+@pytest.mark.parametrize(
+    ("gradients", "options", "message"),
+    [
+        (0 * TRAIN, {}, "all zero"),
+        (np.float32(1e25 * TRAIN), {}, "too large to square in float32"),
+        (np.float32(1e25 * TRAIN), {"method": "dot"}, "Overflow"),
+        (np.ones((4, 3)), {"damping": 1e-30}, "Raise damping"),
+    ],
+)
+def test_numbers_out_of_range_fail_and_can_be_mended(tmp_path, gradients, options, message):
+    run = write_run(tmp_path / "t", gradients)
+    with pytest.raises(RunFailed, match=message):
+        score(run, run, output=tmp_path / "s", **options)
+    assert len(score(run, run, output=tmp_path / "s", method="cosine").values()) == len(gradients)
 
 
 @pytest.mark.parametrize("survived", range(8))

@@ -1,5 +1,6 @@
 """Convolutions of any dimension, as products with the input's patches."""
 
+from functools import lru_cache
 from math import prod
 
 import torch
@@ -38,9 +39,23 @@ def _patches(site: Site, images: Tensor, kernel: Shape, positions: torch.Size) -
     )
     if any(padding):
         images = F.pad(images, [side for size in reversed(padding) for side in (size, size)])
+    geometry = tuple(kernel), tuple(positions), tuple(stride), tuple(dilation)
+    if images.is_cpu and prod(kernel) > 1 and (stride[-1] > 1 or positions[-1] < 16):
+        # A strided copy is slow when its runs are short.
+        windows = images.flatten(0, 1).flatten(1).index_select(1, _window_index(images.shape[2:], *geometry))
+    else:
+        windows = _windows(images, *geometry)
+    return windows.reshape(len(images), -1, prod(positions))
+
+
+def _windows(images: Tensor, kernel: Shape, positions: Shape, stride: Shape, dilation: Shape) -> Tensor:
     steps = images.stride()
-    windows = images.as_strided(
+    return images.as_strided(
         (*images.shape[:2], *kernel, *positions),
         (*steps[:2], *(s * d for s, d in zip(steps[2:], dilation)), *(s * t for s, t in zip(steps[2:], stride))),
     )
-    return windows.reshape(len(images), -1, prod(positions))
+
+
+@lru_cache(maxsize=64)
+def _window_index(size: torch.Size, *geometry: Shape) -> Tensor:
+    return _windows(torch.arange(prod(size), device="cpu").view(1, 1, *size), *geometry).flatten()

@@ -1,0 +1,124 @@
+"""The engine beside its peers, each at its best batch size. Needs neither Ray nor Hydra."""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import contenders, workloads
+from benchmarks.contenders import Contender
+from benchmarks.measure import hardware, interleaved, peak_megabytes, seconds
+from benchmarks.workloads import Workload
+
+CLASSIFIERS = {
+    "mlp": workloads.mlp,
+    "cnn": workloads.cnn,
+    "resnet18": workloads.resnet18,
+    "lstm": partial(workloads.recurrent, nn.LSTM),
+    "gru": partial(workloads.recurrent, nn.GRU),
+}
+PEERS = ("loop", "vmap", "Opacus", "bergson")
+PLAIN, NORMS = "plain batch step", "gradmill, norms"
+
+
+def entrants(work: Workload) -> dict[str, Callable[[], Contender]]:
+    if work.fused_loss:
+        own = {
+            "gradmill": partial(contenders.engine, work, "sketch", contenders.linear_weights(work)),
+            "bergson": partial(contenders.bergson, work),
+            "gradmill, every parameter": partial(contenders.engine, work, "sketch"),
+        }
+    else:
+        own = {
+            "gradmill": partial(contenders.engine, work, "full"),
+            "loop": partial(contenders.loop, work),
+            "vmap": partial(contenders.vmap, work),
+            "Opacus": partial(contenders.opacus, work),
+            "limit: a step and the bytes": partial(contenders.plain_step, work, write=True),
+        }
+    return own | {NORMS: partial(contenders.engine, work, "norm"), PLAIN: partial(contenders.plain_step, work)}
+
+
+def error(name: str, found: Tensor, work: Workload, true: Tensor) -> float:
+    """The worst relative error: of the row for full gradients, and of its norm for the rest."""
+    if name != NORMS and not work.fused_loss:
+        return float(((found - true).norm(dim=1) / true.norm(dim=1)).max())
+    if name in ("gradmill", "bergson"):
+        names = set(contenders.linear_weights(work))
+        parts = true.split([p.numel() for p in work.model.parameters()], 1)
+        true = torch.cat([part for (name, _), part in zip(work.model.named_parameters(), parts) if name in names], 1)
+    norms = found.reshape(len(found), -1).norm(dim=1)
+    return float((norms / torch.linalg.vector_norm(true, dim=1, dtype=torch.float64) - 1).abs().max())
+
+
+def compare(title: str, work: Workload, device: str, rounds: int) -> None:
+    sizes = work.sizes if device == "cpu" else tuple(8 * size for size in work.sizes)
+    small = work.batch(2)
+    true = contenders.loop(work)(small)
+    runs, facts = {}, {}
+    for name, make in entrants(work).items():
+        try:
+            run = make()
+            first = seconds(partial(run, work.batch(sizes[1])), device)
+        except Exception as problem:
+            if name not in PEERS:
+                raise
+            print(f"{title}: {name} does not run: {type(problem).__name__}: {str(problem).splitlines()[0][:100]}")
+            continue
+        wrong = None if (found := run(small)) is None else error(name, found, work, true)
+        allowed = 0.5 if work.fused_loss and name != NORMS else 1e-2
+        assert wrong is None or wrong < allowed, f"{name} is off by {wrong} on {title}"
+        rates = {}
+        for size in sizes[:1] if name == "loop" else sizes:
+            (call := partial(run, work.batch(size)))()
+            rates[size] = size / seconds(call, device, at_least=0.15)
+        best = max(rates, key=rates.__getitem__)
+        (runs.setdefault(name, partial(run, work.batch(best))))()
+        facts[name] = best, first, wrong, peak_megabytes(partial(run, work.batch(sizes[-2])), device)
+
+    unit, each = ("tokens/s", workloads.TOKENS) if work.fused_loss else ("samples/s", 1)
+    speed = {name: each * facts[name][0] / took for name, took in interleaved(runs, device, rounds).items()}
+    print(f"\n| {title} | {unit} | best batch | first batch of {sizes[1]}, s | peak MB at {sizes[-2]} | error |")
+    print("| --- " * 6 + "|")
+    for name, (best, first, wrong, peak) in facts.items():
+        shown = "" if wrong is None else f"{wrong:.0e}"
+        print(f"| {name} | {speed[name]:,.0f} | {best} | {first:.2f} | {peak:,.0f} | {shown} |")
+    if peers := [name for name in speed if name in PEERS]:
+        peer = max(peers, key=speed.__getitem__)
+        print(f"\ngradmill is {speed['gradmill'] / speed[peer]:.2f}x the fastest peer, {peer}.")
+    print(f"Norms take {speed[PLAIN] / speed[NORMS]:.2f}x the time of a plain batch step.\n", flush=True)
+
+
+def options(description: str | None, names: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--text", type=Path, help="WikiText-2's valid.txt; without it, random weights and tokens")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
+    chosen = parser.parse_args()
+    torch.set_num_threads(chosen.threads)
+    torch.manual_seed(0)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # as the engine sets it, so that all compute the same numbers
+    warnings.simplefilter("ignore")
+    print(hardware(chosen.device))
+    return chosen
+
+
+def main() -> None:
+    chosen = options(__doc__, [*CLASSIFIERS, *workloads.LANGUAGE_MODELS])
+    for name in chosen.only:
+        if name in CLASSIFIERS:
+            work, title = CLASSIFIERS[name](chosen.device), f"{name}, full"
+        else:
+            work = workloads.language_model(name, chosen.text, chosen.device)
+            title = f"{name}, sketch" + ("" if chosen.text else ", random weights")
+        compare(title, work, chosen.device, chosen.rounds)
+
+
+if __name__ == "__main__":
+    main()
