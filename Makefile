@@ -52,6 +52,7 @@ $(VENV)/bin/python:
 $(addprefix $(VENV)/.with-,hf dev spark): $(VENV)/.with-%: $(ROOT)/pyproject.toml $(ROOT)/constraints.txt | $(VENV)/bin/python
 	@echo "Installing gradmill[$*] into $(VENV). The first time takes a few minutes."
 	@$(BIN)/python $(PIP_INSTALL) --editable "$(ROOT)[$*]"
+	@$(if $(filter dev,$*),$(BIN)/python $(PIP_INSTALL) --no-deps fastai)
 	@touch $@ $(if $(filter dev,$*),$(VENV)/.with-hf)
 
 # The peers ask for other versions of torch, so they go in without dependencies, on top of the main environment.

@@ -1,6 +1,7 @@
 """Runs the real `gradmill` command for the job benchmarks, and notes when things happen and what memory they take."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ from torch import nn
 
 
 def mlp(widths: list[int]) -> nn.Module:
-    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -32,11 +33,14 @@ def write_project(folder: Path, widths: list[int], rows: int, **sections: dict) 
     table = pa.table({"x": inputs, "y": generator.integers(widths[-1], size=rows)})
     pq.write_table(table, folder / "data.parquet", row_group_size=2**20 // widths[0], use_dictionary=False)
     layers = []
-    for index, (fan_in, fan_out) in enumerate(zip(widths, widths[1:])):
+    for index, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
         layers += [{"_target_": "torch.nn.ReLU"}] * bool(index)
         layers.append({"_target_": "torch.nn.Linear", "in_features": fan_in, "out_features": fan_out})
     config = {
-        "model": {"build": {"_target_": "torch.nn.Sequential", "_args_": layers}, "checkpoint": str(folder / "weights.pt")},
+        "model": {
+            "build": {"_target_": "torch.nn.Sequential", "_args_": layers},
+            "checkpoint": str(folder / "weights.pt"),
+        },
         "data": {"path": str(folder / "data.parquet"), "input": "x", "target": "y"},
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(config | sections))

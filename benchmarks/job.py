@@ -61,7 +61,9 @@ def main() -> None:
     print(f"Sketches of width 4,096, MLP {'-'.join(map(str, WIDTHS))}, {rows:,} samples, {options.threads} thread(s)")
     print(f"  engine alone, batches of {best}: {engine:,.0f} samples a second")
     print(f"  whole job, start-up aside:  {job:,.0f} samples a second, {job / engine:.0%} of the engine's rate")
-    print(f"  {timeline.working:.1f} s of work: " + ", ".join(f"{name} {spent:.1f} s" for name, spent in phases.items()))
+    print(
+        f"  {timeline.working:.1f} s of work: " + ", ".join(f"{name} {spent:.1f} s" for name, spent in phases.items())
+    )
 
 
 if __name__ == "__main__":

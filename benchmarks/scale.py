@@ -1,4 +1,4 @@
-"""Start-up, two workers against one, memory, and the driver's cost for a shard: `python -m benchmarks.scale [PART...]`."""
+"""Start-up, two workers against one, memory, and the driver's cost for a shard."""
 
 import argparse
 import dataclasses
@@ -33,7 +33,9 @@ def start_up(folder: Path, scale: float) -> None:
         imports.append(time.perf_counter() - began)
         runs.append(extract(config, folder / f"run-{repeat}"))
     torch_import, first = statistics.median(imports), statistics.median(run.first_part for run in runs)
-    print(f"Start-up to the first part: {first:.1f} s, {first / torch_import:.1f}x `import torch` ({torch_import:.2f} s)")
+    print(
+        f"Start-up to the first part: {first:.1f} s, {first / torch_import:.1f}x `import torch` ({torch_import:.2f} s)"
+    )
     print(f"A finished job, run again: {extract(config, folder / 'run-0').ended:.1f} s")
 
 

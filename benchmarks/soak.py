@@ -96,8 +96,11 @@ def main() -> None:
         finally:
             soak.driver.kill_all()
         lost, doubled, changed = project.damage()
-    print(f"{options.kills} kills ({', '.join(f'{n} of a {name}' for name, n in Counter(victims).items())}), {rows:,} rows")
-    print(f"Rows lost, doubled, changed: {lost}, {doubled}, {changed}. Finished parts rewritten: {len(soak.rewritten)}.")
+    kinds = ", ".join(f"{count} of a {name}" for name, count in Counter(victims).items())
+    print(f"{options.kills} kills ({kinds}), {rows:,} rows")
+    print(
+        f"Rows lost, doubled, changed: {lost}, {doubled}, {changed}. Finished parts rewritten: {len(soak.rewritten)}."
+    )
     raise SystemExit(bool(lost or doubled or changed or soak.rewritten))
 
 

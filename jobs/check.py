@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gradmill.errors import GradmillError, Refusal
+from gradmill.errors import GradmillError, Refusal, listed
 from gradmill.jobs.config import ExtractJob
 from gradmill.jobs.launch import launch
 
@@ -22,7 +22,6 @@ def check(job: ExtractJob) -> None:
     from gradmill.data.sources import open_source
     from gradmill.engine.differences import compare
     from gradmill.engine.layout import Layout
-    from gradmill.store.ledger import listed
     from gradmill.tasks.config import data_needs
     from gradmill.tasks.task import build_task
 

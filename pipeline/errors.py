@@ -38,11 +38,14 @@ class SampleTooLarge(RunFailed):
         self.row = row
 
 
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return (", ".join(names[:most]) or "none") + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def suggest(name: str, valid: Iterable[str], most: int = 5) -> str:
     """A sentence with the valid names nearest to a mistyped one."""
     names = list(valid)
     if close := get_close_matches(name, names, n=most, cutoff=0.6):
         return f"Did you mean {', '.join(close)}?"
-    shown = names[: 2 * most]
-    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-    return f"Valid names: {', '.join(shown) or 'none'}{more}."
+    return f"Valid names: {listed(names, 2 * most)}."

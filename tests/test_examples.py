@@ -29,7 +29,9 @@ def run(name, as_main=True):
 
 
 def command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "gradmill.jobs.cli", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "gradmill.jobs.cli", *map(str, arguments)], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

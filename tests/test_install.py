@@ -30,7 +30,12 @@ def gradmill(kind, *arguments, **options):
 def test_a_users_config_runs_beside_their_own_pipeline_and_jobs(kind, tmp_path):
     project = Project(tmp_path, rows=30, shard_rows=10)
     assert gradmill(kind, "--version").strip() == f"gradmill {__version__}"
-    where = run("-c", "import gradmill.jobs as jobs; print(jobs.__file__)", command=[installed(kind) / "bin/python"], cwd=tmp_path)
+    where = run(
+        "-c",
+        "import gradmill.jobs as jobs; print(jobs.__file__)",
+        command=[installed(kind) / "bin/python"],
+        cwd=tmp_path,
+    )
     assert where.startswith(str(installed(kind)))
     gradmill(kind, "extract", "my.yaml", cwd=tmp_path)
     assert project.damage() == (0, 0, 0)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gradmill.data.config import DataConfig, Needs, columns_of
-from gradmill.errors import Refusal, suggest
+from gradmill.errors import Refusal, listed, suggest
 
 _USUAL_TARGETS = ("label", "labels", "target", "y")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
@@ -60,7 +60,7 @@ def roles(config: DataConfig, needs: Needs, names: list[str], place: str) -> tup
     if target is None and len(usual) == 1 and (needs.target or config.input is None):
         target = usual[0] if needs.classes or needs.target or "input_ids" in free else None
     if target is None and needs.target:
-        raise Refusal(f"data.target is not set. Set it to the column of targets in {place}: {_listed(free)}.")
+        raise Refusal(f"data.target is not set. Set it to the column of targets in {place}: {listed(free, 12)}.")
     free = [name for name in free if name not in columns_of(target)]
     if config.input is not None or needs.all_columns:
         return _expanded(config.input, free), target
@@ -71,7 +71,9 @@ def roles(config: DataConfig, needs: Needs, names: list[str], place: str) -> tup
         return "messages" if "messages" in free else "input" if "input" in free else free[0], target
     if free and all(re.fullmatch(r"input_\d+", name) for name in free):
         return {name.removeprefix("input_"): name for name in free}, target  # a tuple's items, as positional arguments
-    raise Refusal(f"data.input is not set. Set it to the model's input among the columns of {place}: {_listed(free)}.")
+    raise Refusal(
+        f"data.input is not set. Set it to the model's input among the columns of {place}: {listed(free, 12)}."
+    )
 
 
 def _expanded(spec: Any, free: list[str]) -> Any:
@@ -82,7 +84,3 @@ def _expanded(spec: Any, free: list[str]) -> Any:
     if isinstance(spec, str) and glob.has_magic(spec):
         return [name for name in free if fnmatchcase(plain(name), plain(spec))] or spec
     return None if spec is None else str(spec)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "") or "none is left"

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from gradmill.data.shards import Shard
+from gradmill.errors import listed
 from gradmill.extraction.config import ExtractionConfig
-from gradmill.store.ledger import listed
 from gradmill.store.manifest import Manifest, digest
 from gradmill.uris import redact_config
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pyarrow import fs
 
 from gradmill.data.shards import Shard
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, listed
 from gradmill.extraction import identity, revision
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.status import Status
 from gradmill.store.folder import Folder
-from gradmill.store.ledger import Survey, listed
+from gradmill.store.ledger import Survey
 from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest, digest
 from gradmill.store.parts import position_of
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradmill import uris
-from gradmill.errors import Refusal, RunFailed
+from gradmill.errors import Refusal, RunFailed, listed
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, too_many_errors
 from gradmill.extraction.plan import Plan, output_folder, parameter_notes, plan
@@ -21,7 +21,7 @@ from gradmill.extraction.worker import ShardWorker
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.health import describe_statuses, failure_examples
-from gradmill.store.ledger import Ledger, listed
+from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock, holder, locked_by
 from gradmill.store.manifest import MANIFEST, Manifest
 from gradmill.store.mean import mean_gradient

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from pyarrow import fs
 
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, listed
 from gradmill.store.folder import Folder, StorageError
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import MANIFEST, SUCCESS, Manifest, now
@@ -56,11 +56,6 @@ class Survey:
             folder,
             listed(self.foreign),
         )
-
-
-def listed(names: Iterable[str], most: int = 5) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 class Ledger:

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from gradmill import uris
 from gradmill.data.files import nearest_files
-from gradmill.errors import Refusal, suggest
-from gradmill.store.ledger import listed
+from gradmill.errors import Refusal, listed, suggest
 from gradmill.targets import explain
 from gradmill.tasks.config import ModelConfig
 

@@ -12,7 +12,7 @@ from gradmill.data.config import DataConfig
 from gradmill.data.shards import Shard
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
-from gradmill.store.ledger import listed
+from gradmill.errors import listed
 from gradmill.store.reader import Run
 from gradmill.targets import require
 from gradmill.uris import redact

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, listed
 from gradmill.status import Status
-from gradmill.store.ledger import listed
 from gradmill.store.manifest import Manifest, digest
 from gradmill.store.reader import Run
 from gradmill.uris import absolute

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from gradmill import __version__, uris
 from gradmill.data.config import DataConfig
-from gradmill.errors import Refusal, RunFailed
-from gradmill.store.ledger import listed
+from gradmill.errors import Refusal, RunFailed, listed
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import SUCCESS, digest, now
 from gradmill.valuation import gather, report

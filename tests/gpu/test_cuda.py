@@ -35,7 +35,9 @@ def test_every_form_matches_a_plain_loop(name, dtype, monkeypatch):
     assert_exact(case, tolerance_for(case, dtype))
 
 
-@pytest.mark.parametrize("name", ["resnet", "tied_embedding", "transformer_encoder", "bidirectional_lstm", "fused_head"])
+@pytest.mark.parametrize(
+    "name", ["resnet", "tied_embedding", "transformer_encoder", "bidirectional_lstm", "fused_head"]
+)
 def test_sketches_equal_the_cpus(name):
     case = build(MODELS[name], torch.float32)
     expected = gradmill.Engine(case.model, case.loss, form="sketch")(case.batch)

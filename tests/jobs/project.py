@@ -44,7 +44,11 @@ class Project:
         self.inputs, self.labels = generator.normal(size=(rows, 4)), generator.integers(3, size=rows)
         self.save_data()
         config = {
-            "model": {"build": {"_target_": f"pipeline.{model}", **arguments}, "checkpoint": "weights.pt", "dtype": "float64"},
+            "model": {
+                "build": {"_target_": f"pipeline.{model}", **arguments},
+                "checkpoint": "weights.pt",
+                "dtype": "float64",
+            },
             "data": {"path": "train.parquet", "input": "x", "target": "y"},
             "output": {"shard_rows": shard_rows, "dtype": "float64"},
             "cluster": {"gpus_per_worker": 0},

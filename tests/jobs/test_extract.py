@@ -95,7 +95,9 @@ def test_one_worker_gives_the_same_table_under_a_progress_bar(example):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     shown = b""
-    with start("extract", "cluster.workers=1", "output.path=one", cwd=folder, stdout=terminal, stderr=terminal) as command:
+    with start(
+        "extract", "cluster.workers=1", "output.path=one", cwd=folder, stdout=terminal, stderr=terminal
+    ) as command:
         os.close(terminal)
         with contextlib.suppress(OSError):  # raised once the last writer has gone
             while text := os.read(screen, 4096):
@@ -118,7 +120,9 @@ def test_a_finished_job_changes_nothing_and_starts_no_ray(example, monkeypatch, 
 def test_plan_status_and_verify(example, monkeypatch, capsys, no_ray, tmp_path):
     monkeypatch.chdir(example[0])
     assert main(["plan", "output.path=planned"]) == 0 and not Path("planned").exists()
-    assert re.search(r"(?s)conv1\.weight +\[8, 1, 3, 3\].*Rows: +1,797.*Shards: 8.*about 2\d\.\d MB", capsys.readouterr().out)
+    assert re.search(
+        r"(?s)conv1\.weight +\[8, 1, 3, 3\].*Rows: +1,797.*Shards: 8.*about 2\d\.\d MB", capsys.readouterr().out
+    )
     assert main(["status", "runs/digits", "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], status["rows"]) == ("finished", 1797)
