@@ -105,7 +105,7 @@ def to_dataclass(schema: type, config: DictConfig) -> Any:
     try:
         # Merged into the schema again, because `+key=value` gets past its checks.
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))  # type: ignore[arg-type]
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
     except (OmegaConfBaseException, ValueError) as error:
         raise _explain(error, schema) from None
 

@@ -37,7 +37,7 @@ def run_pool(config: ClusterConfig, work: Work) -> float:
     """Returns the seconds from the first worker's being ready to the last result. With no items it starts no Ray."""
     if not work.items:
         return 0.0
-    code = user_code.collect()
+    code, directory = user_code.collect(), os.getcwd()
     address = cluster.resolve_address(config.address)
     cluster.connect(address)
     # Only now: `connect` has settings to make before Ray is imported.
@@ -47,5 +47,5 @@ def run_pool(config: ClusterConfig, work: Work) -> float:
 
     with probe.placed_in(work.output) if work.output and address else contextlib.nullcontext() as shared:
         environment = {name: os.environ[name] for name in config.env if name in os.environ}
-        setup = Setup(cloudpickle.dumps(work.make_worker), code, os.getcwd(), environment, config.memory_cap, shared)
+        setup = Setup(cloudpickle.dumps(work.make_worker), code, directory, environment, config.memory_cap, shared)
         return Dispatcher(config, work, setup, embedded=address is None).run()

@@ -1,8 +1,6 @@
 """Runs each example as a user would, and checks what it made against a plain loop or a closed form."""
 
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -13,8 +11,10 @@ import torch.nn.functional as F
 import gradmill
 from tests.docs import ROOT
 from tests.engine.reference import flat, one_hot_loop
+from tests.jobs import processes
 
 EXAMPLES = ROOT / "examples"
+ONE_CPU_WORKER = "cluster.workers=1", "cluster.gpus_per_worker=0"
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +26,6 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 def run(name, as_main=True):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__" if as_main else name)
-
-
-def command(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "gradmill.jobs.cli", *map(str, arguments)], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def last_layers_by_loop(net, x, y):
@@ -54,14 +46,14 @@ def test_the_last_layers_of_a_trained_resnet(name):
 
 def test_the_last_layers_as_a_job_with_outputs_and_input_gradients():
     made = run("last_layers")
-    command("extract", EXAMPLES / "last_layers.yaml", "cluster.workers=1")
+    processes.run("extract", EXAMPLES / "last_layers.yaml", *ONE_CPU_WORKER)
     table, (x, y) = pd.read_parquet("runs/last_layers"), made["digits"]().tensors
     outputs = made["model"].eval()(x.requires_grad_())
     (at_inputs,) = torch.autograd.grad(F.cross_entropy(outputs, y, reduction="sum"), x)
     expected = {"gradient": last_layers_by_loop(made["model"], x, y), "output": outputs, "input_gradient": at_inputs}
     for column, values in expected.items():
         torch.testing.assert_close(torch.tensor(np.stack(table[column])), values.flatten(1), rtol=1e-4, atol=1e-4)
-    mean = expected["gradient"].double().mean(0).norm()
+    mean = expected["gradient"].double().mean(0).norm().item()
     assert gradmill.open_run("runs/last_layers").manifest.mean_gradient_norm == pytest.approx(mean, rel=1e-5)
 
 
@@ -96,8 +88,8 @@ def test_training_stops_when_the_gradient_is_flat():
 
 
 def test_the_custom_loss_passes_the_check_and_runs_on_workers():
-    command("check", EXAMPLES / "custom_loss.yaml")
-    command("extract", EXAMPLES / "custom_loss.yaml", "cluster.workers=1")
+    processes.run("check", EXAMPLES / "custom_loss.yaml")
+    processes.run("extract", EXAMPLES / "custom_loss.yaml", *ONE_CPU_WORKER)
     made = run("custom_loss", as_main=False)
     model, (x, y) = made["model"](), made["data"]().tensors
     expected = flat(one_hot_loop((model(x) - y).cosh().log().mean(1), list(model.parameters())))

@@ -89,7 +89,7 @@ def converted(batch: Any, device: torch.device, dtype: torch.dtype | None = None
 
     def convert(part: Any) -> Any:
         if isinstance(part, PackedSequence):
-            return part.to(device=device, dtype=dtype)
+            return part.to(device, dtype if part.data.is_floating_point() else None)
         if not isinstance(part, Tensor):
             return _rebuilt(part, convert)
         floats = dtype if part.is_floating_point() else None

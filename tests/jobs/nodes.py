@@ -49,7 +49,8 @@ class Cluster:
         shutil.rmtree(self.home, ignore_errors=True)
 
     def _start(self, options, environment, prefix=()):
-        options |= {"temp_dir": str(self.home)}
+        # As on machines of their own: a node replaces the job's unpacked files in its folder when it joins.
+        options |= {"temp_dir": tempfile.mkdtemp(prefix="", dir=self.home)}
         script = Path(__file__).with_name("node.py")
         node = Process([*prefix, sys.executable, "-P", script, json.dumps(options)], cwd="/", env=environment | QUIET)
         node.facts = json.loads(node.wait_for(lambda: re.search(r"^started (.*)\n", node.output, re.M))[1])

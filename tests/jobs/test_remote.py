@@ -28,7 +28,7 @@ def test_all_on_s3_with_a_node_that_sees_none_of_the_users_files(nodes, s3, tmp_
         with s3.filesystem.open_output_stream(f"{s3.bucket}/{name}") as sink:
             sink.write((tmp_path / name).read_bytes())
     nodes.add(hiding=tmp_path)
-    s3.fail("PUT", r"part-00001", times=1)
+    s3.fail("PUT", r"first/\.part-00001", times=1)
 
     # The input's credentials are in its URI; the others come from the driver's environment.
     overrides = [f"data.path='{s3.uri('train.parquet')}'", f"model.checkpoint={s3.plain('weights.pt')}"]
@@ -43,7 +43,7 @@ def test_all_on_s3_with_a_node_that_sees_none_of_the_users_files(nodes, s3, tmp_
     printed += run("verify", s3.uri("runs/first"), **options)
     with s3.filesystem.open_input_stream(f"{s3.bucket}/runs/first/_manifest.json") as manifest:
         printed += manifest.read().decode()
-    printed += "".join(log.read_text(errors="replace") for log in nodes.home.glob("session_latest/logs/worker-*"))
+    printed += "".join(log.read_text(errors="replace") for log in nodes.home.glob("*/session_2*/logs/worker-*"))
     assert '"retries": 1' in printed and KEY not in printed and SECRET not in printed
 
 
