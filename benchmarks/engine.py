@@ -77,8 +77,11 @@ def compare(title: str, work: Workload, device: str, rounds: int) -> None:
             (call := partial(run, work.batch(size)))()
             rates[size] = size / seconds(call, device, at_least=0.15)
         best = max(rates, key=rates.__getitem__)
-        (runs.setdefault(name, partial(run, work.batch(best))))()
+        if not work.fused_loss:
+            run(work.batch(sizes[-2]))  # so that the output's buffer is not counted
         facts[name] = best, first, wrong, peak_megabytes(partial(run, work.batch(sizes[-2])), device)
+        runs[name] = partial(run, work.batch(best))
+        runs[name]()
 
     unit, each = ("tokens/s", workloads.TOKENS) if work.fused_loss else ("samples/s", 1)
     speed = {name: each * facts[name][0] / took for name, took in interleaved(runs, device, rounds).items()}

@@ -1,5 +1,6 @@
 """Timing and peak memory, on a CPU or a GPU."""
 
+import os
 import platform
 import statistics
 import time
@@ -48,6 +49,7 @@ def peak_megabytes(work: Work, device: str) -> float:
         before = torch.cuda.memory_allocated(device)
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

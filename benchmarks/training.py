@@ -52,8 +52,6 @@ def last_layers(device: str, size: int = 32) -> None:
     out = torch.empty(size, engine.width, device=device)
     engine(batch, out=out)
     peaks["layer4 and fc"] = peak_megabytes(partial(engine, batch, out), device)
-    engine._chunker._budget = float("inf")
-    peaks["layer4 and fc as one chunk"] = peak_megabytes(partial(engine, batch, out), device)
     shown = ", ".join(f"{name} {peak:.0f} MB" for name, peak in peaks.items())
     print(f"ResNet-18 at 224x224, batch {size}, peak beyond weights and {out.nbytes / 1e6:.0f} MB of output: {shown}")
 

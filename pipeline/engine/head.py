@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradmill.engine.owners import NOBODY
@@ -16,7 +17,6 @@ from gradmill.errors import Refusal
 
 IGNORED = -100
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26  # logits at a time
-_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def head_cross_entropy(
@@ -32,13 +32,6 @@ def head_cross_entropy(
     slopes = torch.is_grad_enabled() and hidden.requires_grad
     with torch.autocast(hidden.device.type, enabled=False):
         return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes)
-
-
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # These two products are most of a small model's time, and oneDNN does them a tenth faster than MKL on AMD.
-    if _ONEDNN and rows.is_cpu and rows.dtype == torch.float32 and len(rows) >= 64 and torch.backends.mkldnn.enabled:
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(rows, weight, bias)
 
 
 def _exp_(values: Tensor) -> Tensor:
@@ -58,7 +51,7 @@ class _Head:
         step = max(elements // max(len(hidden), 1) // 256, 1) * 256
         for start in range(0, len(self.weight), step):
             words = slice(start, start + step)
-            logits = _linear(hidden, self.weight[words], None if self.bias is None else self.bias[words])
+            logits = F.linear(hidden, self.weight[words], None if self.bias is None else self.bias[words])
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             if self.scale != 1:
                 logits *= self.scale
@@ -92,7 +85,10 @@ class _Head:
             others = others * fade + terms.sum(1, keepdim=True)
             if slopes:
                 terms = terms if slope is None else terms.mul_(slope)
-                pulled.mul_(fade).add_(_linear(terms.to(hidden.dtype), self.weight[words].T))
+                if dtype == hidden.dtype:
+                    pulled.mul_(fade).addmm_(terms, self.weight[words])
+                else:
+                    pulled.mul_(fade).add_(terms.to(hidden.dtype) @ self.weight[words])
         odds = peak + others.log() - own
         losses = torch.logaddexp(odds, torch.zeros_like(odds))
         if slopes:

@@ -38,6 +38,8 @@ def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[None]:
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 stack.enter_context(_unfused(module))
+            elif type(module) is nn.MaxPool2d and selected[0].is_cpu and not module.return_indices:
+                stack.enter_context(_pooling_channels_last(module))
             elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 stack.callback(module.weight.data.copy_, module.weight.detach().clone())  # a lookup rescales its rows
         yield
@@ -130,3 +132,25 @@ def _unfused(rnn: nn.Module) -> Iterator[None]:
 
         with rnn.register_forward_pre_hook(before), rnn.register_forward_hook(lambda *_: running.close()):
             yield
+
+
+@contextmanager
+def _pooling_channels_last(pool: nn.Module) -> Iterator[None]:
+    """A CPU pools the same values several times faster in that layout. The model still sees its own."""
+    moved = False
+
+    def before(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        nonlocal moved
+        moved = len(inputs) == 1 and inputs[0].ndim == 4 and inputs[0].shape[1] >= 8 and inputs[0].is_contiguous()
+        if not moved:
+            return None
+        images = inputs[0].clone(memory_format=torch.channels_last)
+        if images.requires_grad:
+            images.register_hook(lambda cotangent: cotangent if cotangent is None else cotangent.contiguous())
+        return (images,)
+
+    def after(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return output.contiguous() if moved else output
+
+    with pool.register_forward_pre_hook(before), pool.register_forward_hook(after, prepend=True):
+        yield

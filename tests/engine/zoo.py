@@ -105,6 +105,18 @@ def residual_block(width):
 
 
 @case
+def max_pooling_with_ties_then_a_view():
+    def run(m, x):
+        pooled = m.pool(m.second(m.pool(m.first(x).relu())).clamp(max=0.1))
+        return m.head(pooled.view(len(x), -1))
+
+    layers = {"first": nn.Conv2d(1, 8, 3), "second": nn.Conv2d(8, 9, 2), "head": nn.Linear(36, 3)}
+    model = classifier(Net(run, pool=nn.MaxPool2d(2, 2), **layers), 1, 12, 12)
+    model.batch["x"][:, :, :6] = 0  # equal maxima: the first must get the gradient
+    return model
+
+
+@case
 def resnet():
     stem = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3)

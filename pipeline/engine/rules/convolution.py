@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradmill.engine.norms import tile_size
 from gradmill.engine.owners import Shape
 from gradmill.engine.pieces import Outer, Piece
 from gradmill.engine.rules.elementwise import total
@@ -24,11 +25,24 @@ def convolution(site: Site, argument: int) -> Tensor | Piece:
     points, windowed = site.cotangent, site.saved("input").to(site.cotangent.dtype)
     if site.saved("transposed"):
         points, windowed = windowed, points
-    patches = _patches(site, windowed, site.shape(1)[2:], points.shape[2:])
-    left, right = (site.by_sample(x).transpose(2, 3).flatten(1, 2) for x in (points.flatten(2), patches))
-    if (groups := site.saved("groups")) == 1:
-        return Outer.of(left, right)
-    return left.mT.unflatten(1, (groups, -1)) @ right.unflatten(2, (groups, -1)).transpose(1, 2)
+    kernel, positions, groups = site.shape(1)[2:], points.shape[2:], site.saved("groups")
+    points = points.flatten(2)
+    if groups > 1 or points.shape[1] <= 2 * points.shape[2]:  # the product is hardly larger than its factors
+        return total(site.by_sample(_for_each_image(site, points, windowed, positions, groups)))
+    patches = _patches(site, windowed, kernel, positions)
+    return Outer.of(*(site.by_sample(x).transpose(2, 3).flatten(1, 2) for x in (points, patches)))
+
+
+def _for_each_image(site: Site, points: Tensor, images: Tensor, positions: torch.Size, groups: int) -> Tensor:
+    """[N, *the weight's shape]. A few images at a time, so that their patches stay in the cache."""
+    shape = site.shape(1)
+    gradients = points.new_empty(len(points), *shape)
+    step = max(tile_size(points) // (groups * prod(shape[1:]) * prod(positions)), 1)
+    for left, part, out in zip(points.split(step), images.split(step), gradients.split(step)):
+        right = _patches(site, part, shape[2:], positions)
+        left, right = (x.reshape(len(x) * groups, -1, x.shape[2]) for x in (left, right))
+        torch.bmm(left, right.mT, out=out.view(*left.shape[:2], -1))
+    return gradients
 
 
 def _patches(site: Site, images: Tensor, kernel: Shape, positions: torch.Size) -> Tensor:
