@@ -59,7 +59,7 @@ def last_layers(device: str, size: int = 32) -> None:
 def main() -> None:
     chosen = options(__doc__, ["recording", "memory"])
     if "recording" in chosen.only:
-        for size in (64, 256):
+        for size in (64, 256, 1024):
             recording("MLP 784-128-64-10", workloads.mlp(chosen.device), size, chosen.device, chosen.rounds)
         transformer = workloads.classifier(Transformer(), (64,), (), chosen.device)
         recording("Transformer, 2 layers of 128, 64 tokens", transformer, 32, chosen.device, chosen.rounds)

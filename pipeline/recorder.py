@@ -40,7 +40,7 @@ class Step:
 class Recorder:
     """Stands in for `losses.mean().backward()`, and writes a run with a `step` column if it has a path.
 
-    Rows are safe on disk after `flush()`, after `flush_seconds`, and on leaving the `with` block.
+    Rows are safe on disk after `flush()`, after `flush_seconds`, on leaving the `with` block, and when Python exits.
     """
 
     def __init__(
@@ -181,15 +181,18 @@ class Recorder:
 
     def _write(self, appender: "Appender", step: Step, ids: Any) -> None:
         loss, norm = step.loss.to(step.norm).numpy(force=True), step.norm.numpy(force=True)
-        sound = (np.isfinite(loss) & np.isfinite(norm)).tolist()
+        status = [Status.OK.value] * len(loss)
+        error: list[str | None] = [None] * len(loss)
+        for row in np.flatnonzero(~(np.isfinite(loss) & np.isfinite(norm))):
+            status[row], error[row] = Status.NON_FINITE.value, "The loss or the gradient holds a NaN or an infinity."
         appender.append(
             step.index,
-            ids.tolist() if isinstance(ids, Tensor) else ids,
+            ids.numpy(force=True) if isinstance(ids, Tensor) else ids,
             loss,
             norm,
             None if step.gradient is None else step.gradient.numpy(force=True),
-            [Status.OK.value if ok else Status.NON_FINITE.value for ok in sound],
-            [None if ok else "The loss or the gradient holds a NaN or an infinity." for ok in sound],
+            status,
+            error,
         )
 
 

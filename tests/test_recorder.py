@@ -144,6 +144,19 @@ with gradmill.Recorder(model, sys.argv[1]) as recorder:
     np.testing.assert_allclose(table.grad_norm, 3**0.5, rtol=1e-6)
 
 
+def test_a_recorder_that_is_never_closed_loses_no_row(tmp_path):
+    script = """
+import sys, torch, gradmill
+model = torch.nn.Linear(2, 1)
+recorder = gradmill.Recorder(model, sys.argv[1])
+for step in range(3):
+    recorder.backward(model(torch.ones(4, 2)))
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).stderr == b""
+    assert pd.read_parquet(tmp_path).sample_id.tolist() == list(range(12))
+    assert not (tmp_path / "_SUCCESS").exists()
+
+
 @pytest.mark.parametrize(("options", "message"), [({"ids": [1]}, "1 ids for 6"), ({"weights": [1, 2]}, "one for each")])
 def test_bad_arguments_are_refused_before_any_gradient_is_added(options, message):
     case = build(dropout_case, torch.float32)

@@ -11,6 +11,8 @@ from gradmill.engine.pieces import Dense, Outer, Piece, Rows, formed
 TRIP = 8
 # Outside these, squares lose digits in float32.
 _SMALLEST, _LARGEST = 1e-14, 1e18
+# For so few numbers, float64 costs less than checking for that.
+_FEW = 1 << 16
 # A sum of Gram terms this much smaller than the terms themselves has cancelled.
 _CANCELLED = 1e-3
 
@@ -39,7 +41,7 @@ def squares(piece: Piece) -> Tensor:
 
 
 def row_squares(values: Tensor) -> Tensor:
-    if not values.is_cpu or values.dtype == torch.float64:
+    if not values.is_cpu or values.dtype == torch.float64 or values.numel() <= _FEW:
         return torch.linalg.vector_norm(values, dim=1, dtype=torch.float64).square_()
     size = values.shape[1]
     if size <= 8192:

@@ -1,5 +1,6 @@
 """A run that grows as a training loop goes: rows in, parts with a `step` column out."""
 
+import atexit
 import secrets
 import time
 from collections.abc import Iterable, Sequence
@@ -69,6 +70,7 @@ class Appender:
         self._writer: PartWriter | None = None
         self._unflushed = 0
         self._flushed_at = time.monotonic()
+        atexit.register(self._close_at_exit)
 
     def append(
         self,
@@ -116,12 +118,16 @@ class Appender:
         if self._held is None:
             return
         held, self._held = self._held, None
+        atexit.unregister(self._close_at_exit)
         with held, self._part:
             self.flush()
             if finished:
                 self._ledger.finish()
             else:
                 self._ledger.save()
+
+    def _close_at_exit(self) -> None:
+        self.close(finished=False)
 
     def _settle(self, path: Location, new: Manifest, overwrite: bool, resume: bool) -> tuple[Manifest, list[str]]:
         """The manifest to go on with, and the parts to delete first."""
@@ -154,7 +160,8 @@ class Appender:
             self._text_ids = isinstance(values[0], str)
             self._manifest.schema = _schema_text(self._manifest, pa.string() if self._text_ids else pa.int64())
             self._ledger.save()
-        for value in values:
+        plain = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind == "i" and not self._text_ids
+        for value in () if plain else values:
             if not (isinstance(value, str) if self._text_ids else _is_int64(value)):
                 raise Refusal(f"The ids of a recording are all 64-bit integers or all strings, unlike {value!r}.")
         return values

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -61,11 +62,19 @@ class PartWriter:
         """Queues the rows. Their arrays may be reused once the future is done."""
         if self._failure:
             raise self._failure
-        return self._thread.submit(self._timed, self._write, rows)
+        return self._submit(self._write, rows)
 
     def commit(self, truncated: int = 0, check: Callable[[], None] = lambda: None) -> Part:
         """Puts the part in place, unless `check`, which runs just before, raises."""
-        return self._thread.submit(self._timed, self._commit, truncated, check).result()
+        return self._submit(self._commit, truncated, check).result()
+
+    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        if threading.main_thread().is_alive():
+            return self._thread.submit(self._timed, work, *arguments)
+        # Python is exiting: the thread has done what was queued, and takes no more.
+        done: Future[Any] = Future()
+        done.set_result(self._timed(work, *arguments))
+        return done
 
     def _timed(self, work: Callable[..., Any], *arguments: Any) -> Any:
         if self._failure:  # or a part with a hole in it could be committed
