@@ -3,7 +3,8 @@
     python -m benchmarks.scoring [--rows 200000] [--folder DIR]
 
 The reference has as many single-threaded processes as there are workers, and the cheapest BLAS routine for each
-product. Its time leaves out start-up. gradmill's is that of the whole command, with Ray's start and the report.
+product. Its time leaves out start-up. gradmill's is that of the whole command, with Ray's start and the report, and
+then that from its first worker's being ready.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -55,25 +57,30 @@ def bare_share(folder: Path, method: str, worker: int) -> float:
     return time.perf_counter() - started
 
 
-def run_command(folder: Path, method: str) -> tuple[float, int, int]:
-    """The seconds, the peak memory of any worker, and that of the driver."""
+def run_command(folder: Path, method: str) -> tuple[float, float, int, int]:
+    """The seconds in all, those of start-up, the peak memory of any worker, and that of the driver."""
     keys = {"train": "train", "query": "query", "method": method, "output.path": method, "output.overwrite": "true"}
     keys |= {"cluster.workers": str(WORKERS), "cluster.worker_memory": "2GB", "cluster.gpus_per_worker": "0"}
     command = [sys.executable, "-m", "gradmill.jobs.cli", "score", *(f"{key}={value}" for key, value in keys.items())]
     peaks: dict[int, int] = {}
+    log: list[tuple[float, str]] = []
     started = time.perf_counter()
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as driver:
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
+        lines = ((time.perf_counter(), line) for line in driver.stdout or ())
+        reader = threading.Thread(target=log.extend, args=(lines,))
+        reader.start()
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 for pid in (driver.pid, *(child.pid for child in psutil.Process(driver.pid).children(recursive=True))):
                     peaks[pid] = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(0.5)
+        reader.join()
     seconds = time.perf_counter() - started
     if driver.returncode:
-        raise SystemExit(driver.returncode)
+        raise SystemExit("".join(line for _, line in log))
     own = peaks.pop(driver.pid)
-    return seconds, max(peaks.values()), own
+    return seconds, next(at for at, line in log if "Worker ready" in line) - started, max(peaks.values()), own
 
 
 def main() -> None:
@@ -93,9 +100,10 @@ def main() -> None:
         for method in options.methods:
             with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
                 bare = max(pool.starmap(bare_share, [(folder, method, worker) for worker in range(WORKERS)], 1))
-            seconds, worker, driver = run_command(folder, method)
+            seconds, start_up, worker, driver = run_command(folder, method)
             print(
-                f"  {method:10} gradmill {seconds:5.1f} s, bare {bare:5.1f} s: {seconds / bare:.2f}x; "
+                f"  {method:10} gradmill {seconds:5.1f} s, bare {bare:5.1f} s: {seconds / bare:.2f}x, "
+                f"or {(seconds - start_up) / bare:.2f}x start-up aside; "
                 f"peak memory of a worker {worker / 1e9:.2f} GB, of the driver {driver / 1e9:.2f} GB",
                 flush=True,
             )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from dattri.algorithm import trak as trak_module
-from dattri.algorithm.influence_function import IFAttributorArnoldi, IFAttributorEKFAC
+from dattri.algorithm.influence_function import IFAttributorEKFAC
 from dattri.algorithm.tracin import TracInAttributor
 from dattri.task import AttributionTask
 from torch import Tensor, nn
@@ -75,7 +75,7 @@ def trak(
 
 
 def self_influences(model: nn.Module, weights: Any, x: Tensor, y: Tensor) -> Iterator[Result]:
-    """Its other single-model methods that fit this model in seconds."""
+    """Its other single-model methods that run on this model. Arnoldi gives NaN."""
 
     def task(batched: bool) -> AttributionTask:
         def loss(parameters: Any, data: Any) -> Tensor:
@@ -94,7 +94,6 @@ def self_influences(model: nn.Module, weights: Any, x: Tensor, y: Tensor) -> Ite
     dot = TracInAttributor(task(False), torch.ones(1), False, unprojected)
     yield _timed("dattri Grad-Dot", lambda: dot.self_attribute(_loader(x, y, 500)).detach().numpy())
     yield _timed("dattri EK-FAC", lambda: by_batch(IFAttributorEKFAC(task(True), damping=1e-3)))
-    yield _timed("dattri Arnoldi", lambda: by_batch(IFAttributorArnoldi(task(True), regularization=1e-2)))
 
 
 def _loader(x: Tensor, y: Tensor, batch: int = BATCH) -> DataLoader:

@@ -65,7 +65,9 @@ def write_arrow(folder: Path, matrix: np.ndarray, groups: int) -> None:
 def write_bytes(folder: Path, matrix: np.ndarray, groups: int) -> None:
     with open(folder / "bytes", "wb") as file:
         for _ in range(groups):
+            start = file.tell()
             file.write(matrix.data)
+            os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)  # as the writer does
         os.fsync(file.fileno())
 
 

@@ -40,6 +40,30 @@ def match(wanted: Iterable[str], names: list[str], place: str) -> dict[str, int]
     return found
 
 
+class Sample(dict[str, Any]):
+    """Columns for the user's own code, which finds them by plain names as the config does."""
+
+    def stored(self, name: str) -> str:
+        if super().__contains__(name) or not isinstance(name, str):
+            return name
+        alike = [key for key in self.keys() if plain(key) == plain(name)]
+        return alike[0] if len(alike) == 1 else name
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(self.stored(name))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(f"there is no column {name!r}, only {listed(self.keys(), 12)}")
+        return super().__getitem__(self.stored(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self.stored(name), default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return super().pop(self.stored(name), *default)
+
+
 def named(config: DataConfig) -> list[str]:
     """The columns that the config names."""
     return columns_of([config.id, config.input, config.target, config.keep, list(config.categories)])

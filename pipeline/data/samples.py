@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradmill.data import images
+from gradmill.data.columns import Sample
 from gradmill.data.files import DataFile
 from gradmill.data.numbers import parse
 from gradmill.data.rows import WINDOW_BYTES, Rows, cells, from_samples, size_of
@@ -76,7 +77,7 @@ def _decode(sample: dict[str, Any], names: list[str], table: DataFile | None, ro
 
 def _transformed(sample: dict[str, Any], transform: Callable[..., Any], rows: Rows, row: int) -> dict[str, Any]:
     try:
-        result = transform(dict(sample))
+        result = transform(Sample(sample))
     except Exception as error:
         if is_resource_error(error):
             raise

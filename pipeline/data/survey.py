@@ -42,7 +42,8 @@ def survey(
             array = typed(rows.columns[id_column], spelled and layout == "single")
             types[ID] = widened(types[ID], pa.string() if spelled and array.type != pa.int64() else id_type(array))
             ids = _id_texts(rows, id_column, spelled)
-            missing += [place(row) for row, text in enumerate(ids) if not text.strip()][: 3 - len(missing)]
+            for row in [row for row, text in enumerate(ids) if not text.strip()][: 3 - len(missing)]:
+                missing.append(place(row) + (f" ({rows.problems[row][1]})" if row in rows.problems else ""))
             repeats.add(ids)
     if missing:
         raise Refusal(f"data.id column {id_column!r} is empty in {' and '.join(missing)}. Every sample needs an id.")

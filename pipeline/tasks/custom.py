@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from gradmill.data.columns import Sample
 from gradmill.engine.results import Losses
 from gradmill.errors import Refusal
 from gradmill.targets import instantiate, locate
@@ -73,7 +74,7 @@ class UserFunction:
         return losses
 
 
-class Watched(dict[str, Any]):
+class Watched(Sample):
     """A batch that notes which columns the user's loss reads."""
 
     def __init__(self, batch: Mapping[str, Any], read: set[str]) -> None:
@@ -83,22 +84,12 @@ class Watched(dict[str, Any]):
     def sample(self, row: int) -> "Watched":
         return Watched({key: value[row : row + 1] for key, value in super().items()}, self._read)
 
-    def __getitem__(self, key: str) -> Any:
-        self._read.add(key)
-        if key not in self:
-            raise KeyError(f"the batch has no column {key!r}; it has {', '.join(list(self.keys())[:12])}")
-        return super().__getitem__(key)
+    def stored(self, name: str) -> str:
+        self._read.add(found := super().stored(name))
+        return found
 
     def __iter__(self) -> Iterator[str]:  # makes `**batch` go through __getitem__
         return super().__iter__()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return super().get(key, default)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._read.add(key)
-        return super().pop(key, *default)
 
     def items(self) -> Any:
         self._read.update(self)
