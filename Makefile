@@ -13,7 +13,7 @@ PIP_INSTALL := -m pip install --quiet --constraint $(ROOT)/constraints.txt
 PYTEST := cd $(ROOT) && $(BIN)/python -m pytest
 SOURCES := $(shell cd $(ROOT) && find pipeline jobs conf -type f ! -name '*.pyc')
 
-.PHONY: extract score value lint test test-spark test-gpu test-install bench soak environments
+.PHONY: extract score value lint test test-spark gpu test-install bench soak environments
 
 extract score value: $(VENV)/.with-hf
 	@set -f; exec $(BIN)/gradmill $@ $(if $(CONF),"$(CONF)") $(value ARGS)
@@ -30,8 +30,10 @@ lint: $(VENV)/.with-dev
 test-spark: $(VENV)/.with-dev $(VENV)/.with-spark
 	$(PYTEST) -m spark $(ARGS)
 
-test-gpu: $(VENV)/.with-dev
-	$(PYTEST) tests/gpu $(ARGS)
+# With the machine's own Python, which needs only torch, NumPy and pytest: nothing is installed.
+gpu:
+	cd $(ROOT) && mkdir -p build/gpu && ln -sfn ../../pipeline build/gpu/gradmill && export PYTHONPATH="$$PWD/build/gpu" \
+		&& $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m benchmarks.engine $(ARGS)
 
 test-install: $(VENV)/.with-dev $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed
 	export GRADMILL_INSTALLS="$(abspath $(INSTALLS))" && $(PYTEST) -m install tests/test_install.py $(ARGS)

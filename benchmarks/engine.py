@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -117,6 +118,9 @@ def main() -> None:
     for name in chosen.only:
         if name in CLASSIFIERS:
             work, title = CLASSIFIERS[name](chosen.device), f"{name}, full"
+        elif not find_spec("transformers"):
+            print(f"{name} is left out: transformers is not installed.")
+            continue
         else:
             work = workloads.language_model(name, chosen.text, chosen.device)
             title = f"{name}, sketch" + ("" if chosen.text else ", random weights")

@@ -87,7 +87,8 @@ def datamodeling(folder: Path, kind: str, models: int, peer_width: int) -> None:
             yield f"gradmill {name}", scores, extracting + time.process_time() - started
 
     def results() -> Iterator[Result]:
-        yield from ours(False, {"defaults": {}, "moment=balanced": {"moment": "balanced"}, "dot": {"method": "dot"}})
+        variants = {"defaults": {}, "moment=balanced": {"moment": "balanced"}, "dot": {"method": "dot"}}
+        yield from ours(False, variants | {f"damping={damping}": {"damping": damping} for damping in (1, 4)})
         yield from ours(True, {"trak": {"method": "trak"}})
         if peer_width:
             from benchmarks import valuation_peer as peer

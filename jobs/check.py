@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from gradmill.errors import GradmillError, Refusal, listed
 from gradmill.jobs.config import ExtractJob
 from gradmill.jobs.launch import launch
+from gradmill.jobs.value import EitherJob
 
 if TYPE_CHECKING:
     from gradmill.data.source import Source
@@ -15,7 +16,7 @@ _SEARCHED_ROWS = 64
 
 
 def main(argv: list[str]) -> None:
-    launch("check", ExtractJob, check, argv, example="digits")
+    launch("check", EitherJob, check, argv, example="digits")
 
 
 def check(job: ExtractJob) -> None:

@@ -33,6 +33,8 @@ def find_config(name: str) -> Path:
     for candidate in (path, Path(f"{path}.yaml"), packaged):
         if candidate.is_file():
             return candidate.absolute()
+    if path.is_dir():
+        raise Refusal(f"{name} is a folder, and a config is a YAML file. To score a run, write train={name}.")
     known = [*map(str, path.parent.glob("*.y*ml")), *(file.stem for file in PACKAGED.glob("*.yaml"))]
     raise Refusal(f"There is no config file {name}. {suggest(name, sorted(known))}")
 
@@ -64,6 +66,8 @@ def compose(schema: type, path: Path | None, overrides: list[str], number: int =
     content = read_config(path)
     for override in overrides:
         parse_override(override)
+    if hasattr(schema(), "score"):  # `query` starts empty, and checks its own keys
+        overrides = [f"++{override}" if override.startswith("query.") else override for override in overrides]
     for key, section in keys_of(schema()):
         if is_dataclass(section) and not isinstance(content.get(key, {}), dict):
             example = f"{key}: {{{fields(section)[0].name}: ...}}"
@@ -143,6 +147,8 @@ def _describe_key_error(error: OmegaConfBaseException, schema: type) -> str:
     section, _, name = key.rpartition(".")
     if section and not is_dataclass(valid.get(section)) and not is_dataclass(error.object_type):
         return f"{section} has no key {name!r}. To add it, write +{key}=..."
+    if key in ("query", "score"):
+        return f"The section `{key}` belongs to `gradmill value`. Run that, or take the section out."
     if elsewhere := [other for other in valid if other.rpartition(".")[2] == name]:
         return f"There is no key {key}. Did you mean {', '.join(elsewhere)}?"
     owner = error.object_type if is_dataclass(error.object_type) else type(valid.get(section, schema()))

@@ -24,7 +24,7 @@ def extract(job: ExtractJob) -> "Summary":
 
     with Extraction(job) as run:
         if run.pending:
-            log.info(f"Computing {run.plan.pending_rows:,} of {run.plan.rows:,} rows, in {len(run.pending):,} shards")
+            log.info(f"Computing {run.plan.pending_rows:,} of {run.plan.rows:,} rows (shards: {len(run.pending):,})")
         summary = run.finish(run_pool(job.cluster, work_of(run)) if run.pending else None)
     print(summary)
     return summary

@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import itertools
 import logging
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from omegaconf import OmegaConf
 from gradmill.errors import GradmillError, Refusal
 from gradmill.jobs import user_code
 from gradmill.jobs.cli import COMMANDS
-from gradmill.jobs.compose import compose, find_config, parse_override, read_config, to_dataclass
+from gradmill.jobs.compose import compose, find_config, keys_of, parse_override, read_config, to_dataclass
 from gradmill.uris import join, redact, redact_config
 
 Config = TypeVar("Config")
@@ -60,6 +61,8 @@ def launch(
     _place_outputs(configs, [folder for _, folder in jobs], default=f"runs/{path.stem if path else 'scores'}")
     for config in configs:
         config.validate()
+        if path:
+            _check_not_beside(config, path.parent)
     if len(configs) == 1:
         run(configs[0])
     else:
@@ -108,6 +111,16 @@ def _place_outputs(configs: list[Any], folders: list[str], default: str) -> None
     already_apart = len(set(paths)) == len(paths) > 1
     for config, path, folder in zip(configs, paths, folders):
         config.output.path = join(path, folder) if folder and not already_apart else path
+
+
+def _check_not_beside(config: Any, folder: Path) -> None:
+    for key, name in keys_of(config):
+        is_input = key in ("data.path", "model.checkpoint") and name
+        if is_input and not os.path.exists(name) and os.path.exists(beside := folder / name):
+            raise Refusal(
+                f"{key} {name} is beside the config, but paths start at the working directory. "
+                f"Run from {folder}, or write {key}={beside}."
+            )
 
 
 def _run_all(configs: list[Any], run: Callable[[Any], object]) -> None:

@@ -1,16 +1,17 @@
-"""`gradmill plan`: what `extract` would do. It starts no Ray and writes no output."""
+"""`gradmill plan`: what `extract` or `value` would do. It starts no Ray and writes no output."""
 
-from gradmill.jobs.config import ExtractJob
 from gradmill.jobs.launch import launch
+from gradmill.jobs.value import EitherJob, extractions
 
 
 def main(argv: list[str]) -> None:
-    launch("plan", ExtractJob, show_plan, argv, example="digits")
+    launch("plan", EitherJob, show_plan, argv, example="digits")
 
 
-def show_plan(job: ExtractJob) -> None:
+def show_plan(job: EitherJob) -> None:
     from gradmill.extraction.plan import plan
 
-    planned = plan(job)
-    print(planned, flush=True)
-    planned.check_room()
+    for extraction in filter(None, extractions(job) if job.is_valuation else [job.extraction()]):
+        planned = plan(extraction)
+        print(planned, flush=True)
+        planned.check_room()

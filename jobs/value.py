@@ -50,30 +50,31 @@ class ValueJob(ExtractJob):
         return replace(self.data, **given)
 
 
+@dataclass
+class EitherJob(ValueJob):
+    """For the commands that take the config of `extract` as well as that of `value`."""
+
+    @property
+    def is_valuation(self) -> bool:
+        return bool(self.query) or self.score != ScoreOptions()
+
+    def extraction(self) -> ExtractJob:
+        return ExtractJob(self.model, self.data, self.task, self.gradient, self.output, self.cluster)
+
+    def validate(self) -> None:
+        (ValueJob if self.is_valuation else ExtractJob).validate(self)
+
+
 def main(argv: list[str]) -> None:
     launch("value", ValueJob, value, argv, example="digits_value")
 
 
 def value(job: ValueJob) -> None:
-    from gradmill.data.sources import open_source
-    from gradmill.store.folder import Folder
-    from gradmill.store.manifest import MANIFEST
-
     root = str(job.output.path)
-    if Folder(root).exists(MANIFEST):
-        raise Refusal(f"{Folder(root)} is a run itself, and `value` writes three beneath it. Give another output.path.")
-    # The report's share of each layer cannot be read off a sketch.
-    wanted = ["param_norms"] if job.gradient.form == "sketch" else []
-    train = _extraction(job, job.data, "train", wanted)
-    query = job.query_data()
-    if query is not None and not Folder(root).exists(f"query/{MANIFEST}"):
-        # A mistake in the query set is refused now, not hours later.
-        needs = data_needs(job.model, job.task)
-        open_source(_with_classes(query, open_source(job.data, needs).describe()), needs).describe()
+    train, query = extractions(job)
     facts = extract(train).manifest.facts
-    if query is not None:
-        query = _with_classes(query, facts)
-        extract(_extraction(job, query, "query", []))
+    if query and (data := job.query_data()):
+        extract(replace(query, data=_with_classes(data, facts)))
     scoring = ScoreJob(
         **vars(job.score),
         train=train.output.path,
@@ -81,7 +82,29 @@ def value(job: ValueJob) -> None:
         output=ScoreOutput(join(root, "scores"), job.output.overwrite),
         cluster=job.cluster,
     )
-    score(scoring, refresh=True, data=(job.data, query))
+    score(scoring, refresh=True, data=(job.data, query.data if query else None))
+
+
+def extractions(job: ValueJob) -> tuple[ExtractJob, ExtractJob | None]:
+    """Those of the training set and the query set. A mistake in the latter is refused now, not hours later."""
+    from gradmill.data.sources import open_source
+    from gradmill.store.folder import Folder
+    from gradmill.store.manifest import MANIFEST, Manifest
+
+    root = str(job.output.path)
+    if Folder(root).exists(MANIFEST):
+        raise Refusal(f"{Folder(root)} is a run itself, and `value` writes three beneath it. Give another output.path.")
+    # The report's share of each layer cannot be read off a sketch.
+    train = _extraction(job, job.data, "train", ["param_norms"] if job.gradient.form == "sketch" else [])
+    if (query := job.query_data()) is None:
+        return train, None
+    needs = data_needs(job.model, job.task)
+    if stored := Manifest.load(Folder(join(root, "query"))):
+        query = _with_classes(query, stored.facts)
+    else:
+        query = _with_classes(query, open_source(job.data, needs).describe())
+        open_source(query, needs).describe()
+    return train, _extraction(job, query, "query", [])
 
 
 def _with_classes(query: DataConfig, training_facts: dict[str, Any]) -> DataConfig:

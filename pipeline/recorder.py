@@ -58,6 +58,7 @@ class Recorder:
         resume: bool = False,
         flush_seconds: float = 30.0,
     ) -> None:
+        self._model = model
         self.layout = Layout.select(model, params, exclude, last)
         for entry, parameter in zip(self.layout, self.layout.parameters):
             if not parameter.requires_grad:
@@ -114,10 +115,10 @@ class Recorder:
         # The cotangent that each loss gets, with the rounding of its dtype.
         factors = torch.full_like(losses, scale / count) if shares is None else (shares * scale).to(losses).detach()
 
-        self.layout.refresh()
+        self.layout.follow(self._model)
         separation = separated(losses, self.layout)
         unit = 1.0 if scale == 1 else scale / 2 ** count.bit_length()
-        if self._own_pass(separation, losses, factors, unit, weighted=shares is not None):
+        if self._own_pass(separation, losses, factors, unit, shares):
             norms, rows = self._rows_apart(separation, losses, torch.full_like(losses, unit))
             total = self._train(objective, retain_graph)
         else:
@@ -134,11 +135,14 @@ class Recorder:
         self._rows += count
         return step
 
-    def _own_pass(self, separation: Separation, losses: Tensor, factors: Tensor, unit: float, weighted: bool) -> bool:
+    def _own_pass(
+        self, separation: Separation, losses: Tensor, factors: Tensor, unit: float, shares: Tensor | None
+    ) -> bool:
         """Whether the rows need a pass of their own, because training's cannot be divided by its weights."""
         graph = separation.graph
         forced = bool(separation.entangled) or any(p._backward_hooks for p in self.layout.parameters)
-        forced = forced or (weighted and not factors.abs().min() > 1e-4 * factors.abs().max())
+        if shares is not None:  # weights with a graph of their own send more gradient to the losses
+            forced = forced or shares.requires_grad or not factors.abs().min() > 1e-4 * factors.abs().max()
         kind = graph.kinds(), len(graph.missing()), len(losses) > 1, forced
         if self._step % _RECHECK_STEPS == 0:
             self._needs_own_pass.clear()

@@ -1,4 +1,7 @@
 import os
+import sys
+
+import pytest
 
 # Tests run two at a time, reach no hub, and probe no cloud metadata address.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,3 +12,16 @@ os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
     TOKENIZERS_PARALLELISM="false",
 )
+
+
+@pytest.fixture(autouse=True)
+def forget_config_folders(monkeypatch, tmp_path_factory):
+    """A command that runs in this process imports modules from beside its config."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path_factory.getbasetemp())):
+            del sys.modules[name]
+    if user_code := sys.modules.get("gradmill.jobs.user_code"):
+        user_code._folder = None

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,6 @@ from gradmill.jobs.config import ExtractJob
 from gradmill.jobs.launch import launch
 from tests.docs import ROOT, blocks
 from tests.engine.reference import flat, one_hot_loop
-from tests.jobs.conftest import forget_config_folder  # noqa: F401
 from tests.tasks import hub
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,9 +29,6 @@ HOUSES = "listing;Rooms;area;town;Price_Band\n007;3;80,5;Bath;high\n008;1;20,25;
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    yield
-    for name in ("my_models", "my_data"):
-        sys.modules.pop(name, None)
 
 
 def run_page(page, **names):

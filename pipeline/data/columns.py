@@ -41,13 +41,18 @@ def match(wanted: Iterable[str], names: list[str], place: str) -> dict[str, int]
 
 
 class Sample(dict[str, Any]):
-    """Columns for the user's own code, which finds them by plain names as the config does."""
+    """Columns for the user's own code, which finds them by plain names as the config does. `read` gathers those."""
+
+    def __init__(self, columns: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(columns)
+        self.read = read
 
     def stored(self, name: str) -> str:
-        if super().__contains__(name) or not isinstance(name, str):
-            return name
-        alike = [key for key in self.keys() if plain(key) == plain(name)]
-        return alike[0] if len(alike) == 1 else name
+        if not super().__contains__(name) and isinstance(name, str):
+            alike = [key for key in self.keys() if plain(key) == plain(name)]
+            name = alike[0] if len(alike) == 1 else name
+        self.read.add(name)
+        return name
 
     def __contains__(self, name: Any) -> bool:
         return super().__contains__(self.stored(name))

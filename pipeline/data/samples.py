@@ -41,12 +41,18 @@ def seeded(value: int = 0) -> Iterator[None]:
 
 
 def prepared(
-    rows: Rows, facts: dict[str, Any], transform: Callable[[dict[str, Any]], Any] | None, table: DataFile | None
+    rows: Rows,
+    facts: dict[str, Any],
+    transform: Callable[[dict[str, Any]], Any] | None,
+    table: DataFile | None,
+    empty_as_nan: bool,
 ) -> Iterator[Rows]:
     """The rows with images decoded and the transform applied, a few at a time since both can swell them."""
     columns = {name: cells(column) for name, column in rows.columns.items()}
     for name in columns.keys() & set(facts["spelled_numbers"] if transform else ()):
         columns[name] = list(map(_number_or_text, columns[name]))
+    for name, column in columns.items() if transform and empty_as_nan else ():
+        columns[name] = [np.nan if cell is None else cell for cell in column]
     ids, start = rows.ids.to_pylist(), 0
     while start < rows.count:
         samples: list[Mapping[str, Any]] = []
@@ -58,7 +64,7 @@ def prepared(
                     _decode(sample, facts["images"], table, rows, row)
                 if transform and row not in rows.problems:
                     seed(zlib.crc32(str(ids[row]).encode()))
-                    sample = _transformed(sample, transform, rows, row)
+                    sample = _transformed(sample, transform, facts["spelled_numbers"], rows, row)
                 samples.append({} if row in rows.problems else sample)
                 nbytes += size_of(samples[-1])
         block = rows[start : start + len(samples)]
@@ -75,18 +81,31 @@ def _decode(sample: dict[str, Any], names: list[str], table: DataFile | None, ro
             rows.reject(row, Status.BAD_INPUT, f"column {name!r}: {error}")
 
 
-def _transformed(sample: dict[str, Any], transform: Callable[..., Any], rows: Rows, row: int) -> dict[str, Any]:
+def _transformed(
+    sample: dict[str, Any], transform: Callable[..., Any], numeric: list[str], rows: Rows, row: int
+) -> dict[str, Any]:
+    read: set[str] = set()
     try:
-        result = transform(Sample(sample))
+        result = transform(Sample(sample, read))
     except Exception as error:
         if is_resource_error(error):
             raise
-        rows.reject(row, Status.ERROR, f"data.transform raised {explain(error)}")
+        faults = (_fault(name, cell, name in numeric) for name, cell in sample.items() if name in read)
+        fault = next(filter(None, faults), "")
+        rows.reject(row, Status.BAD_INPUT if fault else Status.ERROR, f"{fault}data.transform raised {explain(error)}")
         return {}
     if not isinstance(result, Mapping):
         rows.reject(row, Status.ERROR, f"data.transform returned a {type(result).__name__}, and must return a dict")
         return {}
     return {str(name): value for name, value in result.items()}
+
+
+def _fault(name: str, cell: Any, numeric: bool) -> str:
+    """What is wrong with a cell that a failing transform has read, which is then the data's fault."""
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        return f"column {name!r} is empty, and "
+    is_word = numeric and isinstance(cell, str) and not cell.isdigit()
+    return f"column {name!r} holds {cell[:40]!r}, which is not a number, and " if is_word else ""
 
 
 def is_resource_error(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.data.files import DataFile
 from gradmill.data.ids import conformed
 from gradmill.data.numbers import to_numbers
-from gradmill.data.rows import Rows, cells, windows
+from gradmill.data.rows import Rows, cells, is_sequence, windows
 from gradmill.data.samples import prepared
 from gradmill.data.shards import Shard, Span
 from gradmill.data.survey import ID, Block, schema_of, survey
@@ -198,7 +198,9 @@ class Source(ABC):
     def _prepared(self, shard: Shard) -> Iterator[Rows]:
         for rows in self._identified(shard, self.facts["columns"]):
             if self._transform or self.facts["images"]:
-                yield from prepared(rows, self.facts, self._transform, self._table_file(shard))
+                yield from prepared(
+                    rows, self.facts, self._transform, self._table_file(shard), self.config.empty_as_nan
+                )
             else:
                 yield rows
 
@@ -216,6 +218,11 @@ class Source(ABC):
         except ValueError:
             return None
         numbers = [to_numbers([value], empty_as_nan=True) for value in values]
+        if len(names) > 1 and not self.config.shape and not any(map(is_sequence, values)):
+            return ", ".join(
+                f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"
+                for name, value in zip(names, values)
+            )
         if any(each.faults for each in numbers):
             return "\n".join(map(_as_text, values))
         arrays = [each.values[0] for each in numbers]

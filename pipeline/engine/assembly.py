@@ -25,7 +25,7 @@ class Assembly:
         if out is not None and (out.shape != (count, form.width) or out.dtype not in (torch.float32, torch.float64)):
             raise Refusal(
                 f"`out` must be a float32 or float64 tensor of the shape {[count, form.width]}, "
-                f"not {out.dtype} of the shape {list(out.shape)}."
+                f"not {out.dtype} of the shape {list(out.shape)}. A batch is one argument: `engine((x, y))`."
             )
         if out is None and form.width:
             out = torch.empty(count, form.width, dtype=self._dtype, device=layout.device)

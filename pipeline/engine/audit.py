@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from gradmill.engine import batches
-from gradmill.engine.chunk import differentiate, forward
+from gradmill.engine.chunk import Forward, differentiate
 from gradmill.engine.comparison import Difference, difference, reduced, tolerance
+from gradmill.engine.graph import leaves
 from gradmill.engine.memory import free_memory, is_out_of_memory
 from gradmill.engine.reducers import Form
-from gradmill.engine.results import LossFunction
 from gradmill.engine.state import gradients_set_aside, in_float64
 
 _FURTHER = 4  # samples consulted after a mismatch
@@ -20,11 +20,13 @@ _COARSE = {False: 0.02, True: 0.5}  # what most samples may differ by in float32
 
 
 class Auditor:
-    def __init__(self, model: nn.Module, loss_fn: LossFunction, form: Form) -> None:
-        self.model = model
-        self.loss_fn = loss_fn
+    def __init__(self, forward: Forward, form: Form) -> None:
+        self.forward = forward
+        self.model = forward.model
         self.form = form
+        # How the engine ran the last chunk, so that a second look runs it alike.
         self.epsilon = 0.0
+        self.most_rows = 1
         self._excused = 0.0  # the largest error that has been put down to rounding
         self._random = random.Random(0)
 
@@ -40,6 +42,8 @@ class Auditor:
         rows = sorted(rows, key=sizes.__getitem__, reverse=True)
         rows, neighbours = rows[: max(len(rows) // 2, samples + _FURTHER)], rows
         order = self._random.sample(rows, min(len(rows), samples + _FURTHER))
+        if samples > 1:  # where capacity is limited, the last rows suffer
+            order = list(dict.fromkeys([max(rows), *order]))
 
         def measure(row: int) -> Difference:
             return difference(
@@ -64,8 +68,8 @@ class Auditor:
         """By `backward()`, which also reaches parameters that a graph hides."""
         parameters = self.form.layout.parameters
         sample = batches.converted(batches.take(batch, [row]), self.form.layout.device, dtype)
-        with gradients_set_aside([*parameters, *(t for t in batches.tensors(sample) if t.is_leaf and t.requires_grad)]):
-            loss = forward(self.model, self.loss_fn, sample, 1).per_sample
+        loss = self.forward(sample, 1).per_sample
+        with gradients_set_aside(list({*parameters, *leaves(loss)})):
             if loss.requires_grad:
                 with torch.autocast(loss.device.type, enabled=False):
                     loss.sum().backward()
@@ -78,20 +82,21 @@ class Auditor:
         layout = self.form.layout
         if 32 * sum(parameter.numel() for parameter in self.model.parameters()) > free_memory(layout.device):
             return None
-        # The largest neighbour keeps any padding in place.
-        others = [other for other in rows if other != row][:256]
-        others.sort(key=lambda other: sum(t.numel() for t in batches.tensors(batches.take(batch, [other]))))
-        together = [row, *others[-2:]]
+        # As much of the batch as a chunk held, in its order. The largest neighbour keeps any padding in place.
+        largest = max(rows[:256], key=lambda r: sum(t.numel() for t in batches.tensors(batches.take(batch, [r]))))
+        hooked = self.forward.hooked
+        together = [row] if hooked else sorted({row, largest, *sorted(rows)[: max(self.most_rows, 3)]})
+        place = together.index(row)
         form = self.form if self.form.sketch else Form(layout, "sketch")
         rounded = {witness: reduced(form, self._alone(batch, witness)) for witness in witnesses}
         try:
             with in_float64(self.model), torch.autocast(layout.device.type, enabled=False):
                 layout.refresh()
                 part = batches.converted(batches.take(batch, together), layout.device, torch.float64)
-                chunk = differentiate(forward(self.model, self.loss_fn, part, len(together)), form, (), None)
+                chunk = differentiate(self.forward(part, len(together)), form, (), None, hooked)
                 assert chunk.gradient is not None
                 plain = self._alone(batch, row, torch.float64)
-                error, _ = difference(form, plain, chunk.param_norms[0], chunk.gradient[0])
+                error, _ = difference(form, plain, chunk.param_norms[place], chunk.gradient[place])
                 moves = [difference(form, self._alone(batch, w, torch.float64), *rounded[w]) for w in witnesses]
         except (RuntimeError, TypeError, MemoryError) as problem:
             if is_out_of_memory(problem) or any(word in str(problem).lower() for word in ("type", "double", "float")):
@@ -117,7 +122,7 @@ class Auditor:
                 )
         return (
             f"{opening}, so it depends on its neighbours in the batch. Look for a loss over pairs of samples or one "
-            "divided by the batch's size, padding that is not masked, statistics of the batch, or a hook, rule or "
+            "divided by the batch's size, padding that is not masked, statistics of the batch, or a rule or "
             "custom `backward` that mixes rows. For gradients within one given batch, use gradmill.grad."
         )
 

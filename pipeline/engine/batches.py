@@ -29,6 +29,8 @@ def tensors(batch: Any) -> Iterator[Tensor]:
 def row_count(batch: Any) -> int:
     if hasattr(batch, "select_rows"):
         return int(batch.row_count)
+    if isinstance(batch, torch.utils.data.DataLoader):
+        raise Refusal("That is a DataLoader, not a batch. Use `engine.stream(loader)`.")
     sizes = set(_sizes(batch))
     if len(sizes) != 1:
         found = f"has tensors of {sorted(sizes)} rows" if sizes else "holds no tensor"
@@ -73,6 +75,8 @@ def take(batch: Any, rows: Sequence[int]) -> Any:
         if isinstance(part, PackedSequence):
             sequences = unpack_sequence(part)
             return pack_sequence([sequences[row] for row in rows], enforce_sorted=False)
+        if isinstance(part, Tensor) and part.layout != torch.strided:
+            return part.to_sparse_coo().index_select(0, torch.tensor(list(rows))).to_sparse(layout=part.layout)
         if isinstance(part, Tensor | np.ndarray):
             return part[index] if part.ndim else part
         if part is not batch and _is_column(part):
@@ -89,13 +93,23 @@ def converted(batch: Any, device: torch.device, dtype: torch.dtype | None = None
 
     def convert(part: Any) -> Any:
         if isinstance(part, PackedSequence):
-            return part.to(device, dtype if part.data.is_floating_point() else None)
+            order = [None if index is None else index.to(device) for index in part[2:]]
+            return PackedSequence(convert(part.data), part.batch_sizes, *order)
         if not isinstance(part, Tensor):
             return _rebuilt(part, convert)
         floats = dtype if part.is_floating_point() else None
         return part.to(device, floats, non_blocking=part.is_cpu, copy=part.is_inference())
 
     return convert(batch)
+
+
+def copied(batch: Any) -> Any:
+    """For one forward pass, which may change its batch: rows are run again after a failure, and in the audit."""
+    if isinstance(batch, Tensor):
+        return (batch.detach().requires_grad_() if batch.requires_grad else batch).clone()
+    if isinstance(batch, PackedSequence):
+        return PackedSequence(copied(batch.data), *batch[1:])
+    return _rebuilt(batch, copied)
 
 
 def _rebuilt(container: Any, change: Callable[[Any], Any]) -> Any:

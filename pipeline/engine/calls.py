@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import GraphExecGroup
 
 from gradmill.engine.graph import Vertex
+from gradmill.errors import Refusal
 
 T = TypeVar("T")
 
@@ -74,6 +75,8 @@ def _as_tuple(outputs: Any) -> tuple[Any, ...]:
 
 def _fitted(gradient: Tensor, child: Vertex, slot: int) -> Tensor:
     """Undoes broadcasts and promotions, as autograd does between two nodes."""
+    if gradient.is_nested:
+        raise Refusal("The forward pass uses nested tensors, which have no fixed shape. Pad and mask them instead.")
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
     if gradient.is_complex() and not child.like(slot)["dtype"].is_complex:

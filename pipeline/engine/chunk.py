@@ -1,18 +1,21 @@
 """One forward and one backward pass over samples that fit in memory together."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradmill.engine import batches
 from gradmill.engine.backward import Pass, explained
 from gradmill.engine.functional import loss_vector
 from gradmill.engine.graph import Graph
 from gradmill.engine.reducers import Form
 from gradmill.engine.results import Losses, LossFunction
-from gradmill.engine.separation import separate
-from gradmill.engine.state import checkpoints_inlined, gradients_set_aside, nothing_hidden
+from gradmill.engine.separation import Separation, separate
+from gradmill.engine.state import checkpoints_inlined, gradients_set_aside, hooks_noted, nothing_hidden, prepared
 from gradmill.errors import Refusal
 
 _NEEDS = {"output": "output", "input_gradient": "input", "token_loss": "tokens", "token_gradient": "tokens"}
@@ -33,22 +36,44 @@ class Chunk:
     missing: set[int] = field(default_factory=set)
 
 
-def forward(model: nn.Module, loss_fn: LossFunction, batch: Any, count: int) -> Losses:
-    with checkpoints_inlined():
-        found = loss_fn(model, batch)
-    losses = found if isinstance(found, Losses) else Losses(found)
-    losses.per_sample = loss_vector(losses.per_sample, count)
-    return losses
+class Forward:
+    """Forward passes that all start from the same weights, and leave their batch as it was."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.hooked = False  # whether gradient hooks have been seen on the model's modules or activations
+        self._rewind: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def ready(self, selected: Sequence[Tensor]) -> Iterator[None]:
+        self.hooked |= any(module._backward_hooks or module._backward_pre_hooks for module in self.model.modules())
+        with prepared(self.model, selected) as self._rewind:
+            yield
+
+    def __call__(self, batch: Any, count: int) -> Losses:
+        self._rewind()
+        with checkpoints_inlined(), hooks_noted() as hooks:
+            found = self.loss_fn(self.model, batches.copied(batch))
+        self.hooked |= bool(hooks)
+        losses = found if isinstance(found, Losses) else Losses(found)
+        losses.per_sample = loss_vector(losses.per_sample, count)
+        return losses
 
 
-def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tensor | None) -> Chunk:
-    for name in extra:
-        if name in _NEEDS and getattr(losses, _NEEDS[name]) is None:
+def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tensor | None, hooked: bool) -> Chunk:
+    """A `hooked` chunk is one sample, and goes through plain autograd: a hook need not be linear, or row by row."""
+    layout, each = form.layout, losses.per_sample
+    count = len(each)
+    for name in _NEEDS.keys() & extra:
+        if (needed := getattr(losses, _NEEDS[name])) is None:
             raise Refusal(
                 f"The extra {name!r} needs a loss function that returns gradmill.Losses with `{_NEEDS[name]}`."
             )
-    layout, each = form.layout, losses.per_sample
-    count = len(each)
+        if needed.shape[:1] != (count,):
+            raise Refusal(
+                f"`Losses.{_NEEDS[name]}` has the shape {list(needed.shape)}, and needs one row for each of the "
+                f"{count} samples. Put the samples on its first axis."
+            )
     reducer = form.reducer(count, out)
     chunk = Chunk(each.detach(), each.new_empty(0), reducer.out, missing=set(range(len(layout))))
     if "output" in extra and losses.output is not None:
@@ -56,7 +81,7 @@ def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tenso
     if "token_loss" in extra and losses.tokens is not None:
         chunk.extra["token_loss"] = _unpadded(losses.tokens.detach(), losses.token_mask)
     if "token_gradient" in extra:
-        chunk.extra["token_gradient"] = _token_gradients(losses, form)
+        chunk.extra["token_gradient"] = _token_gradients(losses, form, hooked)
 
     inputs = [losses.input] if "input_gradient" in extra and losses.input is not None else []
     if any(not tensor.requires_grad for tensor in inputs):
@@ -65,7 +90,7 @@ def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tenso
     if each.requires_grad:
         graph = Graph(each, layout.parameters)
         with explained(each.device), nothing_hidden(layout, graph):
-            separation = separate(graph, count)
+            separation = _separated(graph, count, hooked)
         if inputs and separation.entangled:
             at_input = list(torch.autograd.grad(each.sum(), inputs, retain_graph=True, materialize_grads=True))
             inputs = []
@@ -84,19 +109,25 @@ def differentiate(losses: Losses, form: Form, extra: tuple[str, ...], out: Tenso
     return chunk
 
 
+def _separated(graph: Graph, count: int, hooked: bool) -> Separation:
+    return Separation(graph, count, entangled="a gradient hook") if hooked else separate(graph, count)
+
+
 def _unpadded(rows: Tensor, mask: Tensor | None) -> list[Tensor]:
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     return list(rows) if mask is None else list(rows[mask.bool()].split(mask.sum(1).long().tolist()))
 
 
-def _token_gradients(losses: Losses, form: Form) -> list[Tensor]:
+def _token_gradients(losses: Losses, form: Form, hooked: bool) -> list[Tensor]:
     """One backward pass for each target position, across the batch: a token's loss reaches every position before it."""
     tokens = losses.tokens
     assert tokens is not None
     form = form if form.sketch else Form(form.layout, "norm")
     counted = torch.ones_like(tokens, dtype=torch.bool) if losses.token_mask is None else losses.token_mask.bool()
     rank, lengths = counted.cumsum(1) * counted, counted.sum(1)
-    separation = separate(Graph(tokens, form.layout.parameters), len(tokens)) if tokens.requires_grad else None
+    separation = (
+        _separated(Graph(tokens, form.layout.parameters), len(tokens), hooked) if tokens.requires_grad else None
+    )
     found = []
     for position in range(1, int(lengths.max()) + 1):
         reducer = form.reducer(len(tokens))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from gradmill.engine import batches
-from gradmill.engine.chunk import forward
+from gradmill.engine.chunk import Forward
 from gradmill.engine.layout import Layout
-from gradmill.engine.state import gradients_set_aside, in_float64, prepared
+from gradmill.engine.state import gradients_set_aside, in_float64
 
 # A kink within one step spoils that step alone, and a part that computes in float32 spoils the small ones.
 _STEPS = (1e-5, 1e-3, 1e-7, 1e-2, 1e-4)
@@ -23,24 +23,25 @@ class Agreement(NamedTuple):
 
 def compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[Agreement]:
     """For each parameter, how far the batch's losses move from what their gradient predicts, in float64 if possible."""
-    with prepared(model, layout.parameters):
+    forward = Forward(model, loss_fn)
+    with forward.ready(layout.parameters):
         try:
             with in_float64(model):
-                return _compare(model, loss_fn, batches.converted(batch, layout.device, torch.float64), layout)
+                return _compare(forward, batches.converted(batch, layout.device, torch.float64), layout)
         except (RuntimeError, TypeError) as error:
             if not any(word in str(error).lower() for word in ("type", "double", "float")):
                 raise
-        return _compare(model, loss_fn, batches.converted(batch, layout.device), layout)
+        return _compare(forward, batches.converted(batch, layout.device), layout)
 
 
-def _compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[Agreement]:
+def _compare(forward: Forward, batch: Any, layout: Layout) -> list[Agreement]:
     count = batches.row_count(batch)
     generator = torch.Generator().manual_seed(0)
     # Unequal weights expose a backward that ignores the gradient it is given.
     weights = (1 + torch.rand(count, generator=generator, dtype=torch.float64)).to(layout.device)
 
     def objective() -> Tensor:
-        return forward(model, loss_fn, batch, count).per_sample.double() @ weights
+        return forward(batch, count).per_sample.double() @ weights
 
     with gradients_set_aside(layout.parameters):
         if (value := objective()).requires_grad:

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from gradmill.engine import batches
 from gradmill.engine.assembly import Assembly
 from gradmill.engine.audit import Auditor
-from gradmill.engine.chunk import Chunk, differentiate, forward
+from gradmill.engine.chunk import Chunk, Forward, differentiate
 from gradmill.engine.layout import Layout, Selection
 from gradmill.engine.memory import Chunker, is_out_of_memory
 from gradmill.engine.reducers import Form
 from gradmill.engine.results import EXTRAS, LossFunction, Result
 from gradmill.engine.sketch import Sketch
-from gradmill.engine.state import prepared
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, suggest
 from gradmill.status import Status
 
@@ -45,6 +44,11 @@ class Engine:
         dtype: torch.dtype | None = None,
         memory: int | None = None,
     ) -> None:
+        if isinstance(loss_fn, nn.modules.loss._Loss):
+            raise Refusal(
+                "`loss_fn` takes the model and a batch, and this is a criterion. Wrap it, as in "
+                "`lambda model, batch: criterion(model(batch[0]), batch[1])`."
+            )
         self.model = model
         self.loss_fn = loss_fn
         self.layout = Layout.select(model, params, exclude, last)
@@ -56,9 +60,11 @@ class Engine:
         self._form = Form(self.layout, form, sketch)
         self._dtype = dtype
         self._chunker = Chunker(memory, sum(p.numel() * p.element_size() for p in model.parameters()))
-        self._auditor = Auditor(model, loss_fn, self._form)
-        self._audited: set[tuple[frozenset[str], int, bool]] = set()
+        self._forward = Forward(model, loss_fn)
+        self._auditor = Auditor(self._forward, self._form)
+        self._audited: dict[tuple[frozenset[str], int], int] = {}  # a kind of graph -> its largest audited chunk
         self._missing: set[int] | None = None
+        self._warned = False
 
     @property
     def width(self) -> int:
@@ -81,16 +87,19 @@ class Engine:
     def __call__(self, batch: Any, out: Tensor | None = None) -> Result:
         """`out`, a [B, width] tensor on any device, receives the gradients and saves an allocation."""
         count = batches.row_count(batch)
-        self.layout.refresh()
-        with prepared(self.model, self.layout.parameters):
+        self.layout.follow(self.model)
+        with self._forward.ready(self.layout.parameters):
             rows = Assembly(self._form, count, self.extra, self._dtype, out)
             row_elements = max(sum([tensor.numel() for tensor in batches.tensors(batch)]) / max(count, 1), 1)
             work: deque[Sequence[int]] = deque([range(count)])
             while work:
                 if pending := work.popleft():
-                    size = self._chunker.rows(len(pending), row_elements)
+                    size = 1 if self._forward.hooked else self._chunker.rows(len(pending), row_elements)
                     again = self._attempt(batch, pending[:size], size * row_elements, rows)
                     work.extendleft([pending] if again is None else [pending[size:], *again])
+            if self._missing and len(self._missing) == len(self.layout) and not self._warned:
+                self._warned = True
+                log.warning("The loss uses none of the selected parameters, or runs under no_grad: its rows are zero.")
             return rows.result()
 
     def stream(self, loader: Iterable[Any]) -> Iterator[Result]:
@@ -101,7 +110,7 @@ class Engine:
         """Compares a sample of the batch, parameter by parameter, with plain autograd on it alone."""
         result = result or self(batch)
         rows = [row for row, status in enumerate(result.status) if status == Status.OK]
-        with prepared(self.model, self.layout.parameters):
+        with self._forward.ready(self.layout.parameters):
             if failure := self._auditor.failure(batch, rows, result.param_norms, result.gradient):
                 raise AuditFailed(failure)
 
@@ -135,7 +144,9 @@ class Engine:
         whole = count == rows.count and isinstance(chosen, range)
         part = batches.converted(batch if whole else batches.take(batch, chosen), self.layout.device)
         with self._chunker.measuring(self.model, elements):
-            losses = forward(self.model, self.loss_fn, part, count)
+            losses = self._forward(part, count)
+        if self._forward.hooked and count > 1:
+            return [chosen]
         if losses.token_mask is not None and not (counted := losses.token_mask.any(1)).all():
             empty = _where(chosen, ~counted)
             rows.reject(empty, Status.NO_TARGET, "No token counts towards this sample's loss.")
@@ -145,7 +156,7 @@ class Engine:
             suspects = _where(chosen, ~finite)
             return [_where(chosen, finite), *self._isolate(suspects, count, "loss", rows)]
 
-        chunk = differentiate(losses, self._form, self.extra, rows.place(chosen))
+        chunk = differentiate(losses, self._form, self.extra, rows.place(chosen), self._forward.hooked)
         del losses
         finite = chunk.param_norms.sum(1).isfinite()
         sound = range(count) if finite.all() else _where(range(count), finite)
@@ -162,13 +173,13 @@ class Engine:
         return [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
 
     def _learn(self, chunk: Chunk, part: Any, sound: Sequence[int]) -> None:
-        """Audits the first chunk that has a new kind of graph, and notes what is slow or unused."""
-        self._auditor.epsilon = chunk.epsilon
-        kind = chunk.kinds, len(chunk.missing), len(chunk.loss) > 1
-        if sound and kind not in self._audited:
+        """Audits a chunk with a new kind of graph or twice the size, and notes what is slow or unused."""
+        count, kind = len(chunk.loss), (chunk.kinds, len(chunk.missing))
+        self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, count
+        if sound and count >= 2 * self._audited.get(kind, 0):
             if failure := self._auditor.failure(part, sound, chunk.param_norms, chunk.gradient, samples=2):
                 raise Refusal(failure)
-            self._audited.add(kind)
+            self._audited[kind] = count
         self._missing = chunk.missing if self._missing is None else self._missing & chunk.missing
         if slow := {
             self.layout[i].name: why for i, why in chunk.slow.items() if self.layout[i].name not in self.slow_parameters

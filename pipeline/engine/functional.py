@@ -18,6 +18,7 @@ from gradmill.engine.state import nothing_hidden
 from gradmill.errors import Refusal
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool = False) -> tuple[Tensor, ...]:
     """For each input, a [B, *shape] tensor whose entry i is `torch.autograd.grad(losses[i], input)`.
@@ -40,6 +41,7 @@ def grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool =
     )
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def input_grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool = False) -> tuple[Tensor, ...]:
     """For tensors with one row for each sample: row i of each result is the gradient of `losses[i]` at row i."""
@@ -156,6 +158,8 @@ class RowCheck:
 
 
 def _differentiable(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(inputs, torch.nn.Module) and not isinstance(inputs, torch.nn.ParameterList):
+        raise Refusal("The inputs are a module. Pass its tensors, as in `model.parameters()`.")
     targets = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     if not targets:
         raise Refusal("No inputs were given. Name the tensors whose gradients you want.")

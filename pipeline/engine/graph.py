@@ -97,6 +97,16 @@ class Graph:
         return {index for vertex in reached for _, index in vertex.targets}
 
 
+def leaves(tensor: Tensor) -> list[Tensor]:
+    """Every tensor whose `.grad` a plain backward pass would fill."""
+    seen, stack = set(), [tensor.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack.extend(child for child, _ in node.next_functions)
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
 def _refuse_opaque(name: str, leads_to_target: bool) -> None:
     if name == "CompiledFunctionBackward" and leads_to_target:
         raise Refusal(

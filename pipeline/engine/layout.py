@@ -40,6 +40,21 @@ class Layout:
             self.width += parameter.numel()
         self.refresh()
 
+    def follow(self, model: nn.Module) -> None:
+        """Finds the parameters again by name, since loading or wrapping a model can replace them."""
+        named = model.named_parameters(remove_duplicate=False)
+        current = {name.replace("_orig_mod.", ""): parameter for name, parameter in named}
+        for index, entry in enumerate(self.entries):
+            parameter = current.get(entry.name)
+            tied = all(current.get(alias) is parameter for alias in entry.aliases)
+            if parameter is None or parameter.shape != entry.shape or not tied:
+                raise Refusal(
+                    f"The parameter {entry.name} was removed, resized or untied since it was selected, so rows would "
+                    "change their layout. Make a new Engine or Recorder for the changed model."
+                )
+            self.parameters[index] = parameter
+        self.refresh()
+
     def refresh(self) -> None:
         """Follows a model that was moved or cast. Pieces are multiplied and summed in `dtype`, on `device`."""
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32

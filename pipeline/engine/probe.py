@@ -60,8 +60,11 @@ def _noise(vertex: Vertex, slot: int) -> Tensor:
     """Values of either sign that are far from zero and cancel nowhere. The user's random state is not touched."""
     like = vertex.like(slot)
     generator = torch.Generator(like["device"]).manual_seed(slot)
-    values = torch.empty(vertex.shapes[slot], device=like["device"]).uniform_(-1, 1, generator=generator)
-    return values.add_(values.sign()).to(like["dtype"])
+    parts = (2,) if like["dtype"].is_complex else ()
+    values = torch.empty((*vertex.shapes[slot], *parts), device=like["device"]).uniform_(-1, 1, generator=generator)
+    # In half precision two of either sign do cancel now and then, where an index repeats.
+    values = values.add_(values.sign()) if like["dtype"].itemsize > 2 else values.add_(2)
+    return (torch.view_as_complex(values) if parts else values).to(like["dtype"])
 
 
 def _require_linear(vertex: Vertex, arguments: Sequence[int]) -> None:

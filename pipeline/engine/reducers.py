@@ -28,6 +28,8 @@ class Reducer:
 
     def add(self, index: int, pieces: Sequence[Piece]) -> None:
         """Takes all the pieces of one parameter."""
+        if not self.layout[index].size:
+            return
         dtype, device = self.layout.dtype, self.layout.device
         parts = disjoint([piece.to(dtype, device) for piece in pieces])
         first, *others = [self._take(index, piece) for piece in parts]
@@ -120,6 +122,8 @@ class Form:
     """What a row of output is, for one selection of parameters."""
 
     def __init__(self, layout: Layout, name: str | None = None, sketch: Sketch | None = None) -> None:
+        if not isinstance(sketch, Sketch | None):
+            raise Refusal(f"`sketch` is {sketch!r}. Give one such as gradmill.Sketch(dim=4096, seed=0).")
         name = name or ("sketch" if sketch else "full")
         if name not in FORMS:
             raise Refusal(f"There is no form {name!r}. {suggest(name, FORMS)}")

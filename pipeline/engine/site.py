@@ -44,6 +44,8 @@ class Site:
                 self._saved[name] = getattr(self.node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
             except AttributeError:
                 raise Unsupported from None
+        if getattr(self._saved[name], "layout", torch.strided) != torch.strided:
+            raise Unsupported
         return self._saved[name]
 
     def by_sample(self, tensor: Tensor, axes: Sequence[int] = (0,)) -> Tensor:

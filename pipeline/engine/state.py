@@ -1,7 +1,8 @@
 """Puts a model in the state in which its samples can be separated, and puts it back."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,17 +14,35 @@ from gradmill.engine.graph import Graph
 from gradmill.engine.layout import Layout
 from gradmill.errors import Refusal
 
+_IN_USE = threading.RLock()  # some of the flags belong to the whole process
+
 
 @contextmanager
-def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[None]:
-    """Eval mode, with only the selected parameters requiring grad, so that earlier layers keep no activations."""
+def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
+    """Eval mode, with only the selected parameters requiring grad, so that earlier layers keep no activations.
+
+    Gives a function that undoes what a forward pass does to the weights.
+    """
+    with _IN_USE, _prepared(model, selected) as rewind:
+        yield rewind
+
+
+@contextmanager
+def _prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
     chosen = set(selected)
     modules = list(model.modules())
     # Flags are set directly: some layers change their weights in `train()`.
     training = [module for module in modules if module.training]
     parameters = {p for module in modules for p in module._parameters.values() if p is not None}
     flipped = [p for p in parameters if p.requires_grad != (p in chosen)]
+    rescaled: list[tuple[Tensor, Tensor]] = []
+
+    def rewind() -> None:
+        for weight, original in rescaled:
+            weight.data.copy_(original)
+
     with ExitStack() as stack:
+        stack.callback(rewind)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.callback(_set, training, flipped, True)
@@ -38,11 +57,15 @@ def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[None]:
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 stack.enter_context(_unfused(module))
-            elif type(module) is nn.MaxPool2d and selected[0].is_cpu and not module.return_indices:
-                stack.enter_context(_pooling_channels_last(module))
+            elif type(module) is nn.MaxPool2d and selected[0].is_cpu:
+                if not (module.return_indices or module._forward_hooks):
+                    stack.enter_context(_pooling_channels_last(module))
+            elif (observing := module._buffers.get("observer_enabled")) is not None:  # ignores eval mode
+                stack.callback(observing.data.copy_, observing.clone())
+                observing.data.zero_()
             elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                stack.callback(module.weight.data.copy_, module.weight.detach().clone())  # a lookup rescales its rows
-        yield
+                rescaled.append((module.weight, module.weight.detach().clone()))  # a lookup rescales its rows
+        yield rewind
 
 
 def _set(modules: Sequence[nn.Module], flipped: Sequence[Tensor], training: bool) -> None:
@@ -64,6 +87,20 @@ def checkpoints_inlined() -> Iterator[None]:
         yield
     finally:
         del CheckpointFunction.apply
+
+
+@contextmanager
+def hooks_noted() -> Iterator[list[object]]:
+    """Gathers the gradient hooks that are put on tensors meanwhile, which a graph does not show."""
+    hooks: list[object] = []
+    register = Tensor.register_hook
+
+    def noting(tensor: Tensor, hook: Callable) -> object:
+        hooks.append(hook)
+        return register(tensor, hook)
+
+    with _changed(Tensor, "register_hook", noting):
+        yield hooks
 
 
 @contextmanager
@@ -145,8 +182,8 @@ def _pooling_channels_last(pool: nn.Module) -> Iterator[None]:
         if not moved:
             return None
         images = inputs[0].clone(memory_format=torch.channels_last)
-        if images.requires_grad:
-            images.register_hook(lambda cotangent: cotangent if cotangent is None else cotangent.contiguous())
+        if images.grad_fn:
+            images.grad_fn.register_prehook(lambda given: tuple(x if x is None else x.contiguous() for x in given))
         return (images,)
 
     def after(module: nn.Module, inputs: object, output: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from gradmill.errors import Refusal, listed
 from gradmill.extraction import identity, revision, sizes
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.previous import Previous
-from gradmill.extraction.sizes import readable
 from gradmill.extraction.trial import run_trial
 from gradmill.store.folder import Folder
+from gradmill.store.health import readable
 from gradmill.store.manifest import Manifest, Parameter
 from gradmill.store.rows import MAX_WIDTH, encode_schema, make_schema
 from gradmill.tasks.config import data_needs

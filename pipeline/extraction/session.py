@@ -16,11 +16,10 @@ from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, too_many_errors
 from gradmill.extraction.plan import Plan, output_folder, parameter_notes, plan
 from gradmill.extraction.previous import allowed_errors, state_of
-from gradmill.extraction.sizes import readable
 from gradmill.extraction.worker import ShardWorker
 from gradmill.status import Status
 from gradmill.store.folder import Folder
-from gradmill.store.health import describe_statuses, failure_examples
+from gradmill.store.health import describe_statuses, failure_examples, readable
 from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock, holder, locked_by
 from gradmill.store.manifest import MANIFEST, Manifest
@@ -48,6 +47,8 @@ class Summary:
             lines.append(f"Computed {self.computed:,} rows in {self.seconds:.1f} s: {rate:,.{digits}f} rows a second.")
         else:
             lines.append("Nothing to compute: the run is up to date.")
+        if manifest.statuses.keys() - {Status.OK.value}:
+            lines.append(f"`gradmill status {self.path}` shows why some rows have no gradient.")
         if manifest.truncated:
             lines.append(f"{manifest.truncated:,} samples were truncated (data.max_length).")
         if manifest.mean_gradient_norm is not None:

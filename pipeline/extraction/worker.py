@@ -12,9 +12,10 @@ from gradmill.engine.memory import is_out_of_memory
 from gradmill.errors import Refusal, RunFailed
 from gradmill.extraction.compute import Computer, Progress, no_progress
 from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, too_many_errors
-from gradmill.extraction.sizes import model_bytes, readable, window_rows
+from gradmill.extraction.sizes import model_bytes, window_rows
 from gradmill.status import Status
 from gradmill.store.folder import Folder
+from gradmill.store.health import readable
 from gradmill.store.lock import is_held_by
 from gradmill.store.manifest import part_key
 from gradmill.store.parts import recover

@@ -52,7 +52,7 @@ class RunStatus:
         lines = [
             f"{self.path}: {self.state}{writer}",
             f"Rows:    {self.rows:,}{total} ({describe_statuses(self.statuses)})",
-            f"Parts:   {self.parts:,} of {self.total_parts:,}, {self.bytes / 1e6:,.1f} MB",
+            f"Parts:   {self.parts:,} of {self.total_parts:,}, {readable(self.bytes)}",
             f"Trouble: {self.retries:,} retries, {self.out_of_memory_events:,} out-of-memory events, "
             f"{self.truncated:,} samples truncated",
             "Seconds: " + ", ".join(f"{phase} {seconds:,.1f}" for phase, seconds in self.seconds.items()),
@@ -85,7 +85,7 @@ class Verification:
     def __str__(self) -> str:
         if not self.problems:
             state = "" if self.finished else " so far, but the run is unfinished"
-            return f"{self.path}: all {self.parts:,} parts and {self.rows:,} rows match the manifest{state}."
+            return f"{self.path}: every part matches the manifest (parts: {self.parts:,}, rows: {self.rows:,}){state}."
         lines = [f"  {name} {problem}" for name, problem in list(self.problems.items())[:_MOST_SHOWN]]
         more = [f"  and {len(self.problems) - _MOST_SHOWN:,} more"] if len(self.problems) > _MOST_SHOWN else []
         advice = "Delete those files, and the extraction's own command writes the missing parts again."
@@ -166,3 +166,11 @@ def failure_examples(folder: Folder, manifest: Manifest, only: Status | None = N
         for row in table.filter(pc.field("status") == code)[:1].to_pylist():
             examples.append(f"{row['sample_id']!r} ({code}): {row['error']}")
     return examples
+
+
+def readable(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} PB"

@@ -138,7 +138,8 @@ class Manifest:
         try:
             stored = json.loads(content)
             if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-                raise Refusal(f"{folder} holds a {MANIFEST} that is not that of a run of gradients. Give another path.")
+                what = "scores" if "gradmill-scores" in str(stored)[:100] else f"another program's {MANIFEST}"
+                raise Refusal(f"{folder} holds {what}, and is not a run of gradients. Give another path.")
             if stored["format_version"] > FORMAT_VERSION:
                 raise Refusal(
                     f"{folder} is in format {stored['format_version']}, and this release of gradmill reads up to "

@@ -75,7 +75,7 @@ class Fields:
 
 
 def on_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    """Copies, since a model may change its input in place, and the engine runs some rows again."""
+    """Copies, since a model may change its input in place, and trials run the same rows again."""
     return {key: value.to(device, copy=True) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
 

@@ -77,26 +77,18 @@ class UserFunction:
 class Watched(Sample):
     """A batch that notes which columns the user's loss reads."""
 
-    def __init__(self, batch: Mapping[str, Any], read: set[str]) -> None:
-        super().__init__(batch)
-        self._read = read
-
     def sample(self, row: int) -> "Watched":
-        return Watched({key: value[row : row + 1] for key, value in super().items()}, self._read)
-
-    def stored(self, name: str) -> str:
-        self._read.add(found := super().stored(name))
-        return found
+        return Watched({key: value[row : row + 1] for key, value in super().items()}, self.read)
 
     def __iter__(self) -> Iterator[str]:  # makes `**batch` go through __getitem__
         return super().__iter__()
 
     def items(self) -> Any:
-        self._read.update(self)
+        self.read.update(self)
         return super().items()
 
     def values(self) -> Any:
-        self._read.update(self)
+        self.read.update(self)
         return super().values()
 
 

@@ -15,7 +15,7 @@ from gradmill.data.config import DataConfig
 from gradmill.data.rows import Rows
 from gradmill.data.samples import is_resource_error, seeded
 from gradmill.engine.results import Losses
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, listed
 from gradmill.status import Status
 from gradmill.targets import explain, locate
 from gradmill.tasks import fingerprints, trial
@@ -99,7 +99,7 @@ class Task:
         batches = [batch for _, batch in self.batches(rows)]
         if self._failure is not None and not self._has_run:
             raise Refusal(f"The model or its loss fails on the first samples: {explain(self._failure)}")
-        faults = [message for status, message in rows.problems.values() if status != Status.NO_TARGET]
+        faults = [message for _, (status, message) in sorted(rows.problems.items()) if status != Status.NO_TARGET]
         if len(faults) == rows.count >= min(self.facts["rows"], 16):
             raise Refusal(f"None of the first {rows.count} samples can be used. In sample {rows.ids[0]}, {faults[0]}.")
         pair = next((batch.select_rows([0, 1]) for batch in batches if batch.row_count > 1), None)
@@ -146,6 +146,11 @@ class Task:
         if self.config.kind in ("classification", "multilabel") and result.output is not None:
             self.collator.outputs = self.loss.classification.classes or result.output[0].numel()
             self._check_classes(self.collator.outputs)
+            if self.config.kind == "classification" and trial.are_probabilities(result.output) and not self.quiet:
+                log.warning(
+                    "The model's outputs look like probabilities, and cross-entropy takes logits. "
+                    "Remove its last softmax, or set task.kind=custom with a criterion that fits."
+                )
         if {"token_loss", "token_gradient"} & self.extra and result.tokens is None:
             raise Refusal(
                 "token_loss and token_gradient need a target for each token: task.kind causal_lm or seq2seq, "
@@ -202,21 +207,22 @@ class Task:
                     f"The label {label} of {place} is outside the model's classes, 0 to {outputs - 1}. If labels are "
                     "names, or count from 1, list them in data.classes. A label of -100 marks a row as having none."
                 )
-        if classes is None or len(classes) == outputs or (outputs == 1 and len(classes) == 2):
+        if classes is None:
             return
-        if facts["class_rule"] == "data.classes":
+        fits = len(classes) == outputs or (outputs == 1 and len(classes) == 2)
+        if not fits and facts["class_rule"] == "data.classes":
             raise Refusal(f"data.classes lists {len(classes)} names, and the model has {outputs} outputs.")
-        if len(classes) > outputs and not self.data.transform:
+        if not fits and len(classes) > outputs and not self.data.transform:
             name, place = facts["rarest_label"]
             raise Refusal(
                 f"The data has {len(classes)} class names, and the model {outputs} outputs. The rarest is {name!r}, "
                 f"in {place}. Mend the labels, or list the model's classes in data.classes."
             )
-        if not self.quiet:
+        if not self.quiet and (not fits or facts["class_rule"].startswith("sorted")):
             log.warning(
-                "The data names %d classes, and the model has %d. They get the first indices, in the order %s. "
-                "If the model's order is another, set data.classes.",
-                *(len(classes), outputs, ", ".join(classes[:8])),
+                "The data names %d classes, and the model has %d outputs. They are numbered %s. "
+                "If the model was trained with another order, set data.classes.",
+                *(len(classes), outputs, listed((f"{name}={index}" for index, name in enumerate(classes)), 10)),
             )
 
 

@@ -38,6 +38,10 @@ def is_whole(value: np.ndarray) -> bool:
     return bool(((value == np.floor(value)) | np.isnan(value)).all())
 
 
+def are_probabilities(output: Tensor) -> bool:
+    return output.ndim == 2 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-4).all())
+
+
 def check_backward(losses: Losses, model: nn.Module) -> None:
     """Some losses take an integer target in their forward pass, and raise only in the backward pass."""
     last = [parameter for parameter in model.parameters() if parameter.requires_grad][-1:]

@@ -45,7 +45,8 @@ class Previews:
             source = open_source(data, facts=facts)
             _check_unchanged(run, source)
             self.by_id = {id: preview(found) for id, found in source.fetch(ids).items()}
-            if (target := facts.get("target")) and target not in self.kept:
+            target = facts.get("target") or (data.target if data.target in facts["columns"] else None)
+            if target and target not in self.kept:
                 # The same source, with the target in the input's place.
                 source = open_source(replace(data, shape=None), facts=facts | {"input": target, "images": []})
                 self.targets = {id: _as_text(found) for id, found in source.fetch(ids).items()}

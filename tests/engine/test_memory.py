@@ -55,7 +55,7 @@ class Room:
             self.held.append(weakref.ref(losses))
             if not self.late:
                 self.fail()
-            losses.register_hook(self.fail)
+            losses.grad_fn.register_prehook(self.fail)
         else:
             self.sizes.append(len(losses))
         return losses

@@ -172,7 +172,23 @@ REFUSED = {
     "ignores": (refused(lambda m, b: IgnoresItsCotangent.apply(m(b["x"]))), "Multiply what its `backward`"),
     "changes": (refused(lambda m, b: ChangesWhatItSaved.apply(m(b["x"]))), "changed in place"),
     "hides": (refused(lambda m, b: HidesItsParameters.apply(m[2], m[0](b["x"])).sum(1)), r"2\.(weight|bias)"),
-    "hook": (lambda: classifier(Net(with_batch_hook, inner=mlp()), 4), "hook"),
+    "capacity": (refused(lambda m, b: cross_entropy(m, b) * (1 + (torch.arange(len(b["y"])) > 1))), "its neighbours"),
+    "rescaled_and_tied": (
+        lambda: Case(
+            nn.Embedding(6, 3, max_norm=0.5),
+            lambda m, b: (m(b["ids"]) @ m.weight.T).sin().sum(1),
+            {"ids": torch.arange(5)},
+        ),
+        "its neighbours",
+    ),
+    "bag_frequencies": (
+        lambda: Case(
+            nn.EmbeddingBag(9, 3, scale_grad_by_freq=True),
+            lambda m, b: m(b["ids"]).sum(1),
+            {"ids": torch.arange(8).view(4, 2)},
+        ),
+        "scale_grad_by_freq",
+    ),
     "no_statistics": (
         lambda: classifier(
             nn.Sequential(nn.Conv1d(2, 2, 2), nn.BatchNorm1d(2, track_running_stats=False), nn.Flatten(), mlp()), 2, 3

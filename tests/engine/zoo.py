@@ -407,6 +407,25 @@ def gradient_hooks():
 
 
 @case
+def complex_activations():
+    def run(m, x):
+        return torch.fft.irfft(torch.complex(m.real(x), m.imaginary(x)), 3).abs()
+
+    return classifier(Net(run, real=nn.Linear(4, 2), imaginary=nn.Linear(4, 2)), 4)
+
+
+@case
+def sparse_input():
+    return classifier(Net(lambda m, x: m.head(x.relu().to_sparse()), head=nn.Linear(4, 3)), 4, slow=True)
+
+
+@case
+def empty_parameter():
+    run = lambda m, x: m.head(x) + x[:, :0] @ m.nothing  # noqa: E731
+    return classifier(Net(run, nothing=torch.zeros(0, 3), head=nn.Linear(4, 3)), 4)
+
+
+@case
 def saturated():
     def loss(model, batch):
         return F.softplus(-model(batch["x"]).sum((1, 2)) - batch["margin"])

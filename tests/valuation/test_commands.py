@@ -17,7 +17,6 @@ from gradmill.store.reader import Run
 from gradmill.valuation.api import score
 from tests.docs import blocks
 from tests.jobs import processes
-from tests.jobs.conftest import forget_config_folder  # noqa: F401
 from tests.s3 import SECRET, s3  # noqa: F401
 from tests.valuation.synthetic import random_gradients, reference, write_run
 

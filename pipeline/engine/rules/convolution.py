@@ -30,7 +30,8 @@ def convolution(site: Site, argument: int) -> Tensor | Piece:
     if groups > 1 or points.shape[1] <= 2 * points.shape[2]:  # the product is hardly larger than its factors
         return total(site.by_sample(_for_each_image(site, points, windowed, positions, groups)))
     patches = _patches(site, windowed, kernel, positions)
-    return Outer.of(*(site.by_sample(x).transpose(2, 3).flatten(1, 2) for x in (points, patches)))
+    left, right = (site.by_sample(x).transpose(2, 3).flatten(1, 2) for x in (points, patches))
+    return Outer.of(left, right)
 
 
 def _for_each_image(site: Site, points: Tensor, images: Tensor, positions: torch.Size, groups: int) -> Tensor:

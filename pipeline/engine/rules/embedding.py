@@ -9,6 +9,7 @@ from gradmill.engine.pieces import Piece, Rows
 from gradmill.engine.rules.flow import saved_axes, signed
 from gradmill.engine.rules.registry import register_rule
 from gradmill.engine.site import Site, Unsupported, group
+from gradmill.errors import Refusal
 
 
 def without_padding(rows: Rows, padding_index: int) -> Rows:
@@ -57,6 +58,8 @@ def selected(site: Site, argument: int) -> Piece:
 @register_rule("EmbeddingBagBackward0")
 def embedding_bag(site: Site, argument: int) -> Piece:
     mode, indices, cotangent = site.saved("mode"), site.saved("indices").long(), site.cotangent
+    if site.saved("scale_grad_by_freq") and site.alone and site.count > 1:
+        raise Refusal("An EmbeddingBag with scale_grad_by_freq counts tokens over the whole batch. Turn that off.")
     if argument or mode > 1 or site.saved("scale_grad_by_freq"):  # mode: 0 is the sum, 1 the mean
         raise Unsupported
     offsets = site.saved("offsets").long()

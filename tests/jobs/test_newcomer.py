@@ -1,0 +1,111 @@
+"""Mistakes that a first user makes with a CSV and a model of their own."""
+
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import gradmill
+from gradmill.extraction.session import extract_in_process
+from gradmill.jobs.cli import main
+from gradmill.jobs.config import ExtractJob
+from gradmill.jobs.launch import launch
+from gradmill.jobs.value import ValueJob
+from tests.docs import blocks
+
+CODE = """
+import torch
+
+def net(last="Identity"):
+    return torch.nn.Sequential(torch.nn.Linear(2, 2), getattr(torch.nn, last)(dim=1))
+
+def prepare(row):
+    return {"x": torch.tensor([row["age"] - 40, row["income"] / 10]).nan_to_num(), "plan": row["plan"]}
+"""
+CONFIG = "model: {build: {_target_: newcomer.net}}\ndata: {path: train.csv, input: [age, income], target: plan}\n"
+TRANSFORM = "data.transform=newcomer.prepare", "data.input=x"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = ["30,5,York,pro", ",6,Ayr,free", "old,7,Ayr,free", *["50,8,Ayr,free"] * 17]
+    (tmp_path / "train.csv").write_text("\n".join(["age,income,city,plan", *rows]))
+    (tmp_path / "newcomer.py").write_text(CODE)
+    (tmp_path / "my.yaml").write_text(CONFIG)
+    return tmp_path
+
+
+def extract(*overrides):
+    launch("extract", ExtractJob, extract_in_process, ["my.yaml", *overrides])
+    return pd.read_parquet("runs/my")
+
+
+def test_a_guessed_class_order_is_shown(caplog):
+    assert main(["plan", "my.yaml", "data.classes=[pro,free]"]) == 0 and "numbered" not in caplog.text
+    assert main(["plan", "my.yaml"]) == 0 and "free=0, pro=1" in caplog.text
+
+
+def test_a_model_that_ends_in_softmax_gets_a_warning(caplog):
+    assert main(["plan", "my.yaml"]) == 0 and "probabilities" not in caplog.text
+    assert main(["plan", "my.yaml", "+model.build.last=Softmax"]) == 0 and "probabilities" in caplog.text
+
+
+def test_a_refusal_gives_the_fault_of_the_sample_that_it_names(capsys):
+    assert main(["plan", "my.yaml", "data.input=[age,city]"]) == 2
+    assert "In sample 0, column 'city' holds 'York'" in capsys.readouterr().err
+
+
+def test_bad_cells_under_a_transform_are_the_datas_fault():
+    table = extract(*TRANSFORM)
+    assert table.status[:4].tolist() == ["ok", "bad_input", "bad_input", "ok"]
+    assert "'age' is empty" in table.error[1] and "'age' holds 'old'" in table.error[2]
+    table = extract(*TRANSFORM, "data.empty_as_nan=true", "output.overwrite=true")
+    weights = table.gradient[1][:4].reshape(2, 2)
+    np.testing.assert_allclose(weights, np.outer(table.gradient[1][4:], [0, 0.6]), rtol=1e-6)
+
+
+def test_the_report_names_a_tables_columns_and_its_target(folder):
+    extract(*TRANSFORM)
+    gradmill.score("runs/my", output="scores")
+    page = (folder / "scores/report.html").read_text()
+    assert "age: 30, income: 5, city: York" in page and "pro" in page.split("city: York")[1][:300]
+
+
+def test_plan_and_check_take_the_config_of_value(folder, capsys):
+    (folder / "my.yaml").write_text(CONFIG + "query: {path: train.csv}\n")
+    assert main(["plan", "my.yaml"]) == main(["check", "my.yaml"]) == 0
+    printed = capsys.readouterr().out
+    assert "runs/my/train" in printed and "runs/my/query" in printed and not (folder / "runs").exists()
+    assert main(["extract", "my.yaml"]) == 2 and "gradmill value" in capsys.readouterr().err
+
+
+def test_the_readmes_valuation_command_is_accepted():
+    _, _, config, arguments = shlex.split(blocks("README.md", "bash")[1].splitlines()[1])
+    jobs = []
+    launch("value", ValueJob, jobs.append, [config.removeprefix("CONF="), *arguments.removeprefix("ARGS=").split()])
+    assert jobs[0].query_data().path == "dev.tsv"
+
+
+def test_paths_in_the_wrong_place_get_a_hint(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder.parent)
+    assert main(["plan", f"{folder.name}/my.yaml"]) == main(["score", folder.name]) == 2
+    printed = capsys.readouterr().err
+    assert f"data.path={folder}/train.csv" in printed and f"train={folder.name}" in printed
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        (lambda m, f, x: gradmill.Engine(m, f, sketch=256), "gradmill.Sketch"),
+        (lambda m, f, x: gradmill.grad(f(m, x), m), "parameters"),
+        (lambda m, f, x: gradmill.Engine(m, torch.nn.MSELoss(reduction="none")), "criterion"),
+        (lambda m, f, x: gradmill.Engine(m, f)(x, x[:, 0]), "one argument"),
+        (lambda m, f, x: gradmill.Engine(m, f)(torch.utils.data.DataLoader(x)), "engine.stream"),
+    ],
+)
+def test_mistakes_in_python_name_their_cure(call, cure):
+    with pytest.raises(gradmill.Refusal, match=cure):
+        call(torch.nn.Linear(2, 1), lambda model, x: model(x)[:, 0], torch.ones(3, 2))
