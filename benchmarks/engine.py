@@ -107,7 +107,7 @@ def options(description: str | None, names: list[str]) -> argparse.Namespace:
     chosen = parser.parse_args()
     torch.set_num_threads(chosen.threads)
     torch.manual_seed(0)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # as the engine sets it, so that all compute the same numbers
+    torch.backends.cudnn.allow_tf32 = False  # as the engine sets it, so that all compute the same numbers
     warnings.simplefilter("ignore")
     print(hardware(chosen.device))
     return chosen

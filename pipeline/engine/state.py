@@ -53,7 +53,7 @@ def _prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if selected[0].is_cuda:
-            stack.enter_context(_changed(torch.backends.cudnn.conv, "fp32_precision", "ieee"))  # type: ignore[attr-defined]
+            stack.enter_context(true_float32())
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 stack.enter_context(_unfused(module))
@@ -146,6 +146,18 @@ def in_float64(model: nn.Module) -> Iterator[None]:
         finally:
             for tensor, data in kept:
                 tensor.data = data
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """By default cuDNN rounds a convolution's operands to ten bits, so a row would depend on its chunk's kernel."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_changed(cudnn, "allow_tf32", False))
+        except RuntimeError:  # torch refuses this flag once the newer ones have been set, and never the reverse
+            stack.enter_context(_changed(cudnn.conv, "fp32_precision", "ieee"))
+        yield
 
 
 @contextmanager

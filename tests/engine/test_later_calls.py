@@ -9,6 +9,7 @@ from torch import nn
 
 import gradmill
 from gradmill import Engine, Losses, Recorder, Refusal
+from gradmill.engine.state import true_float32
 from tests.engine.reference import flat, one_hot_loop
 from tests.engine.zoo import mlp
 
@@ -156,3 +157,9 @@ def test_a_repeated_index_in_bfloat16():
     model, x = nn.Linear(4, 1, bias=False).bfloat16(), torch.randn(256, 4).bfloat16()
     result = Engine(model, lambda model, x: model(x)[:, [0, 0]].float().sum(1))(x)
     torch.testing.assert_close(result.gradient, 2 * x.float())
+
+
+def test_turning_tf32_off_leaves_cudnns_flags_usable():
+    with true_float32(), torch.backends.cudnn.flags(allow_tf32=False):
+        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+    assert torch.backends.cudnn.allow_tf32

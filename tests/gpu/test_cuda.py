@@ -9,6 +9,7 @@ from gradmill.engine.backward import Pass
 from gradmill.engine.graph import Graph
 from gradmill.engine.reducers import Form
 from gradmill.engine.separation import separate
+from gradmill.engine.state import true_float32
 from gradmill.errors import SampleTooLarge
 from tests.engine.reference import assert_exact, build, flat, one_hot_loop, tolerance_for
 from tests.engine.test_head import language_case
@@ -20,19 +21,20 @@ MODELS = ZOO | REQUIRED | OTHERS | {"fused_head": lambda: language_case(True)}
 
 
 @pytest.fixture(autouse=True)
-def the_loop_in_true_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def the_loop_in_true_float32():
+    with true_float32():
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_form_matches_a_plain_loop(name, dtype, monkeypatch):
+def test_every_form_matches_a_plain_loop(name, dtype):
     if name in REQUIRED | OTHERS:
         pytest.importorskip("peft" if "_with_" in name else "transformers")
     case = build(MODELS[name], dtype, "cuda")
-    if any(isinstance(module, nn.RNNBase) for module in case.model.modules()):
-        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # the loop has no backward in eval mode otherwise
-    assert_exact(case, tolerance_for(case, dtype))
+    recurrent = any(isinstance(module, nn.RNNBase) for module in case.model.modules())
+    with torch.backends.cudnn.flags(not recurrent, allow_tf32=False):  # cuDNN's RNN has no backward in eval mode
+        assert_exact(case, tolerance_for(case, dtype))
 
 
 @pytest.mark.parametrize(
