@@ -20,7 +20,7 @@ DIM = 4096
 def _buffers(model: nn.Module) -> Callable[[int], Tensor]:
     """Every tool writes into a buffer that it reuses."""
     width, device = sum(p.numel() for p in model.parameters()), next(model.parameters()).device
-    return lru_cache(maxsize=1)(lambda rows: torch.empty(rows, width, device=device))
+    return lru_cache(maxsize=3)(lambda rows: torch.empty(rows, width, device=device))
 
 
 def engine(work: Workload, form: str, params: list[str] | None = None) -> Contender:

@@ -77,20 +77,22 @@ def compare(title: str, work: Workload, device: str, rounds: int) -> None:
         for size in sizes[:1] if name == "loop" else sizes:
             (call := partial(run, work.batch(size)))()
             rates[size] = size / seconds(call, device, at_least=0.15)
-        best = max(rates, key=rates.__getitem__)
         if not work.fused_loss:
             run(work.batch(sizes[-2]))  # so that the output's buffer is not counted
-        facts[name] = best, first, wrong, peak_megabytes(partial(run, work.batch(sizes[-2])), device)
-        runs[name] = partial(run, work.batch(best))
-        runs[name]()
+        facts[name] = first, wrong, peak_megabytes(partial(run, work.batch(sizes[-2])), device)
+        # One noisy trial must not hold a peer to a worse size.
+        for size in sorted(rates, key=rates.__getitem__)[-3 if name in (*PEERS, PLAIN) else -1 :]:
+            runs[name, size] = partial(run, work.batch(size))
+            runs[name, size]()
 
     unit, each = ("tokens/s", workloads.TOKENS) if work.fused_loss else ("samples/s", 1)
-    speed = {name: each * facts[name][0] / took for name, took in interleaved(runs, device, rounds).items()}
+    timed = sorted((size / took, name, size) for (name, size), took in interleaved(runs, device, rounds).items())
+    speed, best = {name: each * rate for rate, name, _ in timed}, {name: size for _, name, size in timed}
     print(f"\n| {title} | {unit} | best batch | first batch of {sizes[1]}, s | peak MB at {sizes[-2]} | error |")
     print("| --- " * 6 + "|")
-    for name, (best, first, wrong, peak) in facts.items():
+    for name, (first, wrong, peak) in facts.items():
         shown = "" if wrong is None else f"{wrong:.0e}"
-        print(f"| {name} | {speed[name]:,.0f} | {best} | {first:.2f} | {peak:,.0f} | {shown} |")
+        print(f"| {name} | {speed[name]:,.0f} | {best[name]} | {first:.2f} | {peak:,.0f} | {shown} |")
     if peers := [name for name in speed if name in PEERS]:
         peer = max(peers, key=speed.__getitem__)
         print(f"\ngradmill is {speed['gradmill'] / speed[peer]:.2f}x the fastest peer, {peer}.")

@@ -6,10 +6,12 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Key = TypeVar("Key")
 
 
 def hardware(device: str) -> str:
@@ -36,7 +38,7 @@ def seconds(work: Work, device: str, at_least: float = 0.0) -> float:
     return (now() - start) / calls
 
 
-def interleaved(works: dict[str, Work], device: str, rounds: int = 5, at_least: float = 0.2) -> dict[str, float]:
+def interleaved(works: dict[Key, Work], device: str, rounds: int = 5, at_least: float = 0.2) -> dict[Key, float]:
     """The median seconds of each, taking turns so that a slow spell of the machine hits all alike."""
     times = [{name: seconds(work, device, at_least) for name, work in works.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in times) for name in works}
