@@ -85,12 +85,12 @@ def extract(config: Path, output: Path, *overrides: str) -> Timeline:
 def _watch_memory(driver: psutil.Process, timeline: Timeline) -> None:
     while driver.is_running():
         with contextlib.suppress(psutil.Error, OSError, IndexError):
-            timeline.driver_memory = _peak(driver)
+            timeline.driver_memory = peak_memory(driver.pid)
             for process in driver.children(recursive=True):
                 if "GradmillWorker" in process.cmdline()[0]:
-                    timeline.worker_memory = max(timeline.worker_memory, _peak(process))
+                    timeline.worker_memory = max(timeline.worker_memory, peak_memory(process.pid))
         time.sleep(0.5)
 
 
-def _peak(process: psutil.Process) -> int:
-    return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+def peak_memory(pid: int) -> int:
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])

@@ -22,6 +22,7 @@ import psutil
 from scipy.linalg.blas import ssyrk, strmm
 from threadpoolctl import threadpool_limits
 
+from benchmarks.commands import peak_memory
 from gradmill.store.reader import Run
 from tests.valuation.synthetic import write_run
 
@@ -72,7 +73,7 @@ def run_command(folder: Path, method: str) -> tuple[float, float, int, int]:
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 for pid in (driver.pid, *(child.pid for child in psutil.Process(driver.pid).children(recursive=True))):
-                    peaks[pid] = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+                    peaks[pid] = peak_memory(pid)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(0.5)
         reader.join()

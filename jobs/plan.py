@@ -11,7 +11,7 @@ def main(argv: list[str]) -> None:
 def show_plan(job: EitherJob) -> None:
     from gradmill.extraction.plan import plan
 
-    for extraction in filter(None, extractions(job) if job.is_valuation else [job.extraction()]):
+    for extraction in filter(None, extractions(job) if job.is_valuation else [job]):
         planned = plan(extraction)
         print(planned, flush=True)
         planned.check_room()

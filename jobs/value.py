@@ -58,9 +58,6 @@ class EitherJob(ValueJob):
     def is_valuation(self) -> bool:
         return bool(self.query) or self.score != ScoreOptions()
 
-    def extraction(self) -> ExtractJob:
-        return ExtractJob(self.model, self.data, self.task, self.gradient, self.output, self.cluster)
-
     def validate(self) -> None:
         (ValueJob if self.is_valuation else ExtractJob).validate(self)
 

@@ -58,9 +58,10 @@ class Sample(dict[str, Any]):
         return super().__contains__(self.stored(name))
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(f"there is no column {name!r}, only {listed(self.keys(), 12)}")
         return super().__getitem__(self.stored(name))
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"there is no column {name!r}, only {listed(self.keys(), 12)}")
 
     def get(self, name: str, default: Any = None) -> Any:
         return super().get(self.stored(name), default)

@@ -217,12 +217,12 @@ class Source(ABC):
                 return images.decode(values[0], self._table_file(shard))
         except ValueError:
             return None
-        numbers = [to_numbers([value], empty_as_nan=True) for value in values]
         if len(names) > 1 and not self.config.shape and not any(map(is_sequence, values)):
             return ", ".join(
                 f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"
                 for name, value in zip(names, values)
             )
+        numbers = [to_numbers([value], empty_as_nan=True) for value in values]
         if any(each.faults for each in numbers):
             return "\n".join(map(_as_text, values))
         arrays = [each.values[0] for each in numbers]

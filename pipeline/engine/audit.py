@@ -13,7 +13,7 @@ from gradmill.engine.comparison import Difference, difference, reduced, toleranc
 from gradmill.engine.graph import leaves
 from gradmill.engine.memory import free_memory, is_out_of_memory
 from gradmill.engine.reducers import Form
-from gradmill.engine.state import gradients_set_aside, in_float64
+from gradmill.engine.state import gradients_set_aside, in_float64, is_about_types
 
 _FURTHER = 4  # samples consulted after a mismatch
 _COARSE = {False: 0.02, True: 0.5}  # what most samples may differ by in float32, and in half precision
@@ -99,7 +99,7 @@ class Auditor:
                 error, _ = difference(form, plain, chunk.param_norms[place], chunk.gradient[place])
                 moves = [difference(form, self._alone(batch, w, torch.float64), *rounded[w]) for w in witnesses]
         except (RuntimeError, TypeError, MemoryError) as problem:
-            if is_out_of_memory(problem) or any(word in str(problem).lower() for word in ("type", "double", "float")):
+            if is_out_of_memory(problem) or is_about_types(problem):
                 return None
             raise
         finally:

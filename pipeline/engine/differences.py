@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gradmill.engine import batches
 from gradmill.engine.chunk import Forward
 from gradmill.engine.layout import Layout
-from gradmill.engine.state import gradients_set_aside, in_float64
+from gradmill.engine.state import gradients_set_aside, in_float64, is_about_types
 
 # A kink within one step spoils that step alone, and a part that computes in float32 spoils the small ones.
 _STEPS = (1e-5, 1e-3, 1e-7, 1e-2, 1e-4)
@@ -29,7 +29,7 @@ def compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[
             with in_float64(model):
                 return _compare(forward, batches.converted(batch, layout.device, torch.float64), layout)
         except (RuntimeError, TypeError) as error:
-            if not any(word in str(error).lower() for word in ("type", "double", "float")):
+            if not is_about_types(error):
                 raise
         return _compare(forward, batches.converted(batch, layout.device), layout)
 

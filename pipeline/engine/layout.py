@@ -42,8 +42,7 @@ class Layout:
 
     def follow(self, model: nn.Module) -> None:
         """Finds the parameters again by name, since loading or wrapping a model can replace them."""
-        named = model.named_parameters(remove_duplicate=False)
-        current = {name.replace("_orig_mod.", ""): parameter for name, parameter in named}
+        current = dict(_named(model))
         for index, entry in enumerate(self.entries):
             parameter = current.get(entry.name)
             tied = all(current.get(alias) is parameter for alias in entry.aliases)
@@ -83,9 +82,8 @@ class Layout:
     ) -> "Layout":
         """The trainable parameters, or those that `params` or `last` name, frozen or not, less those in `exclude`."""
         names: dict[Tensor, list[str]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            # torch.compile wraps a model without changing it, so its names and sketches should not change either.
-            names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
+        for name, parameter in _named(model):
+            names.setdefault(parameter, []).append(name)
         if any(map(nn.parameter.is_lazy, names)):
             raise Refusal("The model has lazy parameters, which have no shape yet. Run one batch through it first.")
         if params is not None and last is not None:
@@ -100,6 +98,12 @@ class Layout:
         if not chosen:
             raise Refusal("No parameter is selected. Name some in `params` (frozen ones too), or exclude fewer.")
         return cls([(aliases, parameter) for parameter, aliases in names.items() if parameter in chosen])
+
+
+def _named(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """torch.compile wraps a model without changing it, so its names and sketches should not change either."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        yield name.replace("_orig_mod.", ""), parameter
 
 
 def _last(model: nn.Module, count: int) -> set[Tensor]:

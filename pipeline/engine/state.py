@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,25 +23,19 @@ def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[
 
     Gives a function that undoes what a forward pass does to the weights.
     """
-    with _IN_USE, _prepared(model, selected) as rewind:
-        yield rewind
-
-
-@contextmanager
-def _prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
-    chosen = set(selected)
-    modules = list(model.modules())
-    # Flags are set directly: some layers change their weights in `train()`.
-    training = [module for module in modules if module.training]
-    parameters = {p for module in modules for p in module._parameters.values() if p is not None}
-    flipped = [p for p in parameters if p.requires_grad != (p in chosen)]
     rescaled: list[tuple[Tensor, Tensor]] = []
 
     def rewind() -> None:
         for weight, original in rescaled:
             weight.data.copy_(original)
 
-    with ExitStack() as stack:
+    with _IN_USE, ExitStack() as stack:
+        chosen = set(selected)
+        modules = list(model.modules())
+        # Flags are set directly: some layers change their weights in `train()`.
+        training = [module for module in modules if module.training]
+        parameters = {p for module in modules for p in module._parameters.values() if p is not None}
+        flipped = [p for p in parameters if p.requires_grad != (p in chosen)]
         stack.callback(rewind)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -50,8 +44,7 @@ def _prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable
         # The fused transformer layer has no backward, and only looks at the first layer to decide.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(eager())
         if selected[0].is_cuda:
             stack.enter_context(true_float32())
         for module in modules:
@@ -66,6 +59,11 @@ def _prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable
             elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 rescaled.append((module.weight, module.weight.detach().clone()))  # a lookup rescales its rows
         yield rewind
+
+
+def eager() -> Any:
+    """Nothing can be compiled before the compiler is imported, and importing it takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def _set(modules: Sequence[nn.Module], flipped: Sequence[Tensor], training: bool) -> None:
@@ -146,6 +144,11 @@ def in_float64(model: nn.Module) -> Iterator[None]:
         finally:
             for tensor, data in kept:
                 tensor.data = data
+
+
+def is_about_types(error: Exception) -> bool:
+    """Whether an error under `in_float64` means only that the model cannot run in it."""
+    return any(word in str(error).lower() for word in ("type", "double", "float"))
 
 
 @contextmanager

@@ -70,7 +70,7 @@ class Appender:
         self._writer: PartWriter | None = None
         self._unflushed = 0
         self._flushed_at = time.monotonic()
-        atexit.register(self._close_at_exit)
+        atexit.register(self.close, finished=False)
 
     def append(
         self,
@@ -118,16 +118,13 @@ class Appender:
         if self._held is None:
             return
         held, self._held = self._held, None
-        atexit.unregister(self._close_at_exit)
+        atexit.unregister(self.close)
         with held, self._part:
             self.flush()
             if finished:
                 self._ledger.finish()
             else:
                 self._ledger.save()
-
-    def _close_at_exit(self) -> None:
-        self.close(finished=False)
 
     def _settle(self, path: Location, new: Manifest, overwrite: bool, resume: bool) -> tuple[Manifest, list[str]]:
         """The manifest to go on with, and the parts to delete first."""

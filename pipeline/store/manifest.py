@@ -16,6 +16,7 @@ from gradmill.store.folder import Folder
 from gradmill.store.parts import Part, position_of, recover
 
 FORMAT = "gradmill-run"
+SCORES_FORMAT = "gradmill-scores"
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
@@ -137,8 +138,8 @@ class Manifest:
     def from_json(cls, content: bytes, folder: Folder) -> Self:
         try:
             stored = json.loads(content)
-            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-                what = "scores" if "gradmill-scores" in str(stored)[:100] else f"another program's {MANIFEST}"
+            if (kind := stored.get("format") if isinstance(stored, dict) else None) != FORMAT:
+                what = "scores" if kind == SCORES_FORMAT else f"another program's {MANIFEST}"
                 raise Refusal(f"{folder} holds {what}, and is not a run of gradients. Give another path.")
             if stored["format_version"] > FORMAT_VERSION:
                 raise Refusal(

@@ -1,9 +1,8 @@
 """A task: a model, how rows become its batches, and one loss for each sample of a batch."""
 
 import logging
-import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from gradmill.data.config import DataConfig
 from gradmill.data.rows import Rows
 from gradmill.data.samples import is_resource_error, seeded
 from gradmill.engine.results import Losses
+from gradmill.engine.state import eager
 from gradmill.errors import Refusal, listed
 from gradmill.status import Status
 from gradmill.targets import explain, locate
@@ -163,7 +163,7 @@ class Task:
             failures = []
             for dtypes in trial.dtype_choices(fields, row, self._floats(fields), self.collator.target_keys()):
                 try:
-                    with torch.set_grad_enabled(self.user is not None), _eager():
+                    with torch.set_grad_enabled(self.user is not None), eager():
                         result = self.loss(self.model, fields.batch([row], dtypes))
                         trial.check_backward(result, self.model)
                 except Refusal:
@@ -230,16 +230,11 @@ def _scratch(rows: Rows) -> Rows:
     return replace(rows, columns=dict(rows.columns), problems=dict(rows.problems))
 
 
-def _eager() -> Any:
-    """Nothing can be compiled before the compiler is imported, and importing it takes seconds."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
 @contextmanager
 def _trying() -> Iterator[None]:
     """For a trial whose failure only means that the plain, safe way is taken."""
     try:
-        with torch.no_grad(), _eager():
+        with torch.no_grad(), eager():
             yield
     except Refusal:
         raise

@@ -13,10 +13,9 @@ from numpy.lib.format import read_array, write_array
 
 from gradmill.errors import Refusal, RunFailed
 from gradmill.store.folder import Folder
-from gradmill.store.manifest import MANIFEST, SUCCESS
+from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
 from gradmill.store.parts import part_name, position_of
 
-FORMAT = "gradmill-scores"
 FORMAT_VERSION = 1
 VALUES, NEIGHBORS, TOTALS = TABLES = ("values", "neighbors", "totals")
 REPORT = "report.html"
@@ -32,14 +31,14 @@ class ScoresFolder(Folder):
             manifest = json.loads(content)
         except ValueError:
             manifest = None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        if not isinstance(manifest, dict) or manifest.get("format") != SCORES_FORMAT:
             raise Refusal(f"{self} holds something other than scores. Give the scores an output.path of their own.")
         if manifest["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{self} was written by gradmill {manifest['gradmill_version']}. Upgrade gradmill.")
         return manifest
 
     def save_manifest(self, content: dict[str, Any]) -> None:
-        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **content}
+        manifest = {"format": SCORES_FORMAT, "format_version": FORMAT_VERSION, **content}
         self.write(MANIFEST, json.dumps(manifest, indent=2, default=str).encode() + b"\n")
 
     def write_table(self, table: str, index: int, rows: pa.Table) -> None:
