@@ -96,7 +96,7 @@ def extractions(job: ValueJob) -> tuple[ExtractJob, ExtractJob | None]:
     if (query := job.query_data()) is None:
         return train, None
     needs = data_needs(job.model, job.task)
-    if stored := Manifest.load(Folder(join(root, "query"))):
+    if not job.output.overwrite and (stored := Manifest.load(Folder(join(root, "query")))):
         query = _with_classes(query, stored.facts)
     else:
         query = _with_classes(query, open_source(job.data, needs).describe())

@@ -140,3 +140,11 @@ def test_on_an_object_store(s3):  # noqa: F811
     }
     for name in ("_manifest.json", "report.html"):
         assert SECRET.encode() not in found.folder.read(name)
+
+
+def test_overwriting_gets_past_a_damaged_query_run(project):
+    assert main(["value", "my.yaml"]) == 0
+    (project / "runs/my/query/_manifest.json").write_text("{")
+    assert main(["value", "my.yaml"]) == 2
+    assert main(["value", "my.yaml", "output.overwrite=true"]) == 0
+    assert len(Run("runs/my/query")) == 9
