@@ -21,18 +21,16 @@ extract score value: $(VENV)/.with-hf
 test: lint
 	$(PYTEST) -n 2 --dist loadfile -m "not spark and not install" $(ARGS)
 
-# mypy cannot follow the editable install, so it reads a copy laid out under the import name.
 lint: $(VENV)/.with-dev
 	cd $(ROOT) && $(BIN)/ruff check . && $(BIN)/ruff format --check .
-	cd $(ROOT) && rm -rf build/typed/gradmill && mkdir -p build/typed && cp -Rp pipeline build/typed/gradmill \
-		&& cp -Rp jobs conf build/typed/gradmill && cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml gradmill
+	cd $(ROOT) && $(BIN)/mypy
 
 test-spark: $(VENV)/.with-dev $(VENV)/.with-spark
 	$(PYTEST) -m spark $(ARGS)
 
 # With the machine's own Python, which needs only torch, NumPy and pytest: nothing is installed.
 gpu:
-	cd $(ROOT) && mkdir -p build/gpu && ln -sfn ../../pipeline build/gpu/gradmill && export PYTHONPATH="$$PWD/build/gpu" \
+	cd $(ROOT) && export PYTHONPATH="$$PWD/pipeline" \
 		&& $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m benchmarks.engine $(ARGS)
 
 test-install: $(VENV)/.with-dev $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed

@@ -21,7 +21,7 @@ from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest
 from gradmill.store.parts import Part, part_name
 from gradmill.store.reader import part_gradients
-from gradmill.store.rows import GROUP_BYTES, Rows, make_schema
+from gradmill.store.rows import GROUP_BYTES, OutputRows, make_schema
 from gradmill.store.writer import PartFormat, PartWriter
 
 WIDTHS = {"sketch": 4096, "MLP": 109_386, "ResNet-18": 11_181_642}
@@ -41,7 +41,7 @@ def write_part(folder: Path, matrix: np.ndarray, groups: int, compression: str) 
     """All that a worker's writer does: every column, the checksum, the mean gradient, and the sync to disk."""
     count, width = matrix.shape
     form = PartFormat(make_schema(pa.int64(), "float32", "full"), width, "float32", compression, with_mean=True)
-    rows = Rows(
+    rows = OutputRows(
         {"sample_id": pa.array(range(count))}, matrix[:, 0], matrix[:, 1], matrix, ["ok"] * count, [None] * count
     )
     with PartWriter(Folder(folder), "part-00000.parquet", "", form) as writer:

@@ -9,7 +9,8 @@ import ray
 
 from gradmill import __version__
 from gradmill.errors import Refusal
-from gradmill.jobs.allocation import Allocation
+
+from .allocation import Allocation
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def _remote_class() -> Any:
             return node, gradmill.__version__
 
         def start(self, *arguments: Any) -> Any:
-            from gradmill.jobs.host import Host
+            from .host import Host
 
             self.host = Host()
             return self.host.start(*arguments)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gradmill.jobs.config import ClusterConfig
+from .config import ClusterConfig
 
 MOST_CPU_WORKERS_A_NODE = 8  # by default: each holds a copy of the model, so beyond this they get more threads
 USABLE_MEMORY = 0.8

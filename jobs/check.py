@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from gradmill.errors import GradmillError, Refusal, listed
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
-from gradmill.jobs.value import EitherJob
+
+from .config import ExtractJob
+from .launch import launch
+from .value import EitherJob
 
 if TYPE_CHECKING:
     from gradmill.data.source import Source
@@ -21,7 +22,7 @@ def main(argv: list[str]) -> None:
 
 def check(job: ExtractJob) -> None:
     from gradmill.data.sources import open_source
-    from gradmill.engine.differences import compare
+    from gradmill.engine.checks.finite_differences import compare
     from gradmill.engine.layout import Layout
     from gradmill.tasks.config import data_needs
     from gradmill.tasks.task import build_task

@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"gradmill {__version__}")
         return 0
 
-    from gradmill.jobs import cluster
+    from . import cluster
 
     logger = logging.getLogger("gradmill")
     handler = logging.StreamHandler()

@@ -18,7 +18,8 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 import gradmill.conf
 from gradmill.errors import GradmillError, Refusal, suggest
-from gradmill.jobs import digits
+
+from . import digits
 
 PACKAGED = Path(gradmill.conf.__file__).parent
 _SCHEMA, _PRIMARY = "_gradmill_schema", "_gradmill_primary"

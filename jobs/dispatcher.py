@@ -8,13 +8,14 @@ from typing import Any
 import ray
 
 from gradmill.errors import GradmillError, Refusal, RunFailed, SampleTooLarge
-from gradmill.jobs.actor import Actor
-from gradmill.jobs.allocation import Node, allocate
-from gradmill.jobs.config import ClusterConfig
-from gradmill.jobs.host import Failure, Setup
-from gradmill.jobs.pool import Work
-from gradmill.jobs.progress import Progress
 from gradmill.store.folder import StorageError
+
+from .actor import Actor
+from .allocation import Node, allocate
+from .config import ClusterConfig
+from .host import Failure, Setup
+from .pool import Work
+from .progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
-from gradmill.jobs.pool import Work, run_pool
+from .config import ExtractJob
+from .launch import launch
+from .pool import Work, run_pool
 
 if TYPE_CHECKING:
     from gradmill.extraction.session import Extraction, Summary

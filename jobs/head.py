@@ -27,7 +27,7 @@ def main(home: Path) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         import ray
 
-        from gradmill.jobs import quick_start
+        from . import quick_start
 
         quick_start.apply()
         context = ray.init(

@@ -13,9 +13,10 @@ from typing import Any
 import psutil
 
 from gradmill.errors import GradmillError, Refusal
-from gradmill.jobs import probe
-from gradmill.jobs.user_code import UserCode
 from gradmill.uris import redact
+
+from . import probe
+from .user_code import UserCode
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _guarded(action: Callable[[], Any]) -> Any:
 def _is_out_of_memory(error: BaseException) -> bool:
     if "torch" not in sys.modules:
         return isinstance(error, MemoryError)
-    from gradmill.engine.memory import is_out_of_memory
+    from gradmill.errors import is_out_of_memory
 
     return is_out_of_memory(error)
 

@@ -14,10 +14,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from gradmill.errors import GradmillError, Refusal
-from gradmill.jobs import user_code
-from gradmill.jobs.cli import COMMANDS
-from gradmill.jobs.compose import compose, find_config, keys_of, parse_override, read_config, to_dataclass
 from gradmill.uris import join, redact, redact_config
+
+from . import user_code
+from .cli import COMMANDS
+from .compose import compose, find_config, keys_of, parse_override, read_config, to_dataclass
 
 Config = TypeVar("Config")
 log = logging.getLogger(__name__)

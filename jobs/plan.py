@@ -1,7 +1,7 @@
 """`gradmill plan`: what `extract` or `value` would do. It starts no Ray and writes no output."""
 
-from gradmill.jobs.launch import launch
-from gradmill.jobs.value import EitherJob, extractions
+from .launch import launch
+from .value import EitherJob, extractions
 
 
 def main(argv: list[str]) -> None:

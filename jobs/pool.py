@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradmill.jobs import cluster, probe, user_code
-from gradmill.jobs.config import ClusterConfig
-from gradmill.jobs.host import Setup
+from . import cluster, probe, user_code
+from .config import ClusterConfig
+from .host import Setup
 
 Worker = Callable[[Any, Callable[[int], None]], Any]
 
@@ -43,7 +43,7 @@ def run_pool(config: ClusterConfig, work: Work) -> float:
     # Only now: `connect` has settings to make before Ray is imported.
     from ray import cloudpickle
 
-    from gradmill.jobs.dispatcher import Dispatcher
+    from .dispatcher import Dispatcher
 
     with probe.placed_in(work.output) if work.output and address else contextlib.nullcontext() as shared:
         environment = {name: os.environ[name] for name in config.env if name in os.environ}

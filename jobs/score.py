@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gradmill.jobs.config import ClusterConfig
-from gradmill.jobs.launch import launch
-from gradmill.jobs.pool import Work, Worker, run_pool
 from gradmill.uris import join, redact
 from gradmill.valuation.config import ScoreConfig
+
+from .config import ClusterConfig
+from .launch import launch
+from .pool import Work, Worker, run_pool
 
 if TYPE_CHECKING:
     from gradmill.valuation.plan import Piece, Spec

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from gradmill.jobs.cli import COMMANDS
 from gradmill.store.health import status
+
+from .cli import COMMANDS
 
 
 def main(argv: list[str]) -> None:

@@ -8,13 +8,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from gradmill.data.config import DataConfig
 from gradmill.errors import Refusal, suggest
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.extract import extract
-from gradmill.jobs.launch import launch
-from gradmill.jobs.score import ScoreJob, score
 from gradmill.tasks.config import data_needs
 from gradmill.uris import join
 from gradmill.valuation.config import ScoreOptions, ScoreOutput
+
+from .config import ExtractJob
+from .extract import extract
+from .launch import launch
+from .score import ScoreJob, score
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """`gradmill verify`: every part of a run against its manifest."""
 
 from gradmill.errors import GradmillError
-from gradmill.jobs.status import show
 from gradmill.store.health import verify
+
+from .status import show
 
 
 def main(argv: list[str]) -> None:

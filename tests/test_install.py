@@ -61,7 +61,11 @@ def test_the_wheel_holds_every_source_file_its_types_and_its_licence():
     names = set(zipfile.ZipFile(wheel).namelist())
     expected = {
         f"{package}/{file.relative_to(ROOT / folder)}"
-        for folder, package in {"pipeline": "gradmill", "jobs": "gradmill/jobs", "conf": "gradmill/conf"}.items()
+        for folder, package in {
+            "pipeline/gradmill": "gradmill",
+            "jobs": "gradmill/jobs",
+            "conf": "gradmill/conf",
+        }.items()
         for file in (ROOT / folder).rglob("*")
         if file.is_file() and file.suffix != ".pyc"
     }

@@ -2,8 +2,8 @@
 
 import json
 
+from gradmill.data.columns.numbers import to_numbers
 from gradmill.data.config import DataConfig, Needs
-from gradmill.data.numbers import to_numbers
 from gradmill.data.rows import cells
 from gradmill.data.shards import Shard
 from gradmill.data.sources import open_source

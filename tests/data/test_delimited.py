@@ -9,7 +9,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from gradmill.data import lines
+from gradmill.data.formats import lines
 from gradmill.errors import Refusal
 from tests.data.reading import LABELLED, driver, samples, saved
 

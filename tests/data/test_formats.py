@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from gradmill.data import rows, tables
+from gradmill.data import rows
 from gradmill.data.config import Needs
+from gradmill.data.formats import tables
 from gradmill.errors import Refusal
 from tests.data.reading import LABELLED, driver, samples, saved
 

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gradmill.data import files, tables
+from gradmill.data import files
+from gradmill.data.columns.ids import Repeats
 from gradmill.data.config import DataConfig
-from gradmill.data.ids import Repeats
+from gradmill.data.formats import tables
 from gradmill.data.sources import open_source
 from gradmill.errors import Refusal, RunFailed
 from tests.data.reading import LABELLED, driver, samples, saved

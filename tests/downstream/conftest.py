@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill.engine.results import EXTRAS, Losses
+from gradmill.engine.results import Losses
 from gradmill.extraction.session import extract_in_process
+from gradmill.spec import EXTRAS
 from tests.extraction.helpers import POISON, changed, job, plain_loop, save_table
 
 FAILED = {0: POISON, 7: np.inf} | dict.fromkeys(range(20, 23), np.nan)  # the last part has no good row

@@ -176,7 +176,7 @@ def test_the_extras_of_an_lstm_language_model(form, fused):
     model = Net(None, embed=nn.Embedding(11, 6), rnn=nn.LSTM(6, 6, batch_first=True), bias=torch.randn(11)).double()
     case.batch["mask"][1, 1:] = False
     sketch = gradmill.Sketch(32) if form == "sketch" else None
-    engine = Engine(model, language_loss(fused), sketch=sketch, form=form, extra=gradmill.engine.results.EXTRAS)
+    engine = Engine(model, language_loss(fused), sketch=sketch, form=form, extra=gradmill.spec.EXTRAS)
     result, parameters = engine(case.batch), engine.layout.parameters
     assert result.status == ["ok", "no_target", "ok", "ok", "ok"]
     assert all(column[1] is None for column in result.extra.values())

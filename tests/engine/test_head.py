@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradmill import Engine, Refusal, head_cross_entropy
-from gradmill.engine import head, norms
+from gradmill.engine import head
+from gradmill.engine.reduce import squares
 from tests.engine.reference import Case, assert_exact, build
 from tests.engine.zoo import Net
 
@@ -54,7 +55,7 @@ def language_case(tied):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)], ids=str)
 def test_its_rule_matches_a_plain_loop(dtype, tolerance, tied, path, monkeypatch):
-    monkeypatch.setattr(norms, "forming_cost", lambda _: float("inf") if path == "convolving" else -1e30)
+    monkeypatch.setattr(squares, "forming_cost", lambda _: float("inf") if path == "convolving" else -1e30)
     assert_exact(build(lambda: language_case(tied), dtype), tolerance)
 
 

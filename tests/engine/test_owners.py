@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gradmill
-from gradmill.engine import separation
-from gradmill.engine.rules import flow
+from gradmill.engine.graph import flow, separation
 from gradmill.engine.rules.registry import RULES
 from tests.engine.reference import assert_exact, build, one_hot_loop
 from tests.engine.zoo import ZOO

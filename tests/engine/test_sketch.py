@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradmill import Engine, Sketch
-from gradmill.engine import norms
-from gradmill.engine.sketch import _random_numbers
+from gradmill.engine.reduce import squares
+from gradmill.engine.reduce.projection import _random_numbers
 from tests.engine.reference import assert_exact, build, flat, loop, sketched
 from tests.engine.transformers_zoo import REQUIRED
 from tests.engine.zoo import ZOO, Net, classifier, mlp
@@ -26,15 +26,15 @@ def test_the_map_never_changes():
 @pytest.mark.parametrize("path", ["convolving", "forming"])
 @pytest.mark.parametrize("name", ["tied_embedding", "attention_sequence_first", "resnet", "saturated", "mixtral"])
 def test_every_path_gives_the_same_sketch(name, path, monkeypatch):
-    monkeypatch.setattr(norms, "forming_cost", lambda _: float("inf") if path == "convolving" else -1e30)
-    monkeypatch.setattr(norms, "tile_size", lambda _: 50)
+    monkeypatch.setattr(squares, "forming_cost", lambda _: float("inf") if path == "convolving" else -1e30)
+    monkeypatch.setattr(squares, "tile_size", lambda _: 50)
     assert_exact(build((ZOO | REQUIRED)[name], torch.float64), 1e-5 if name == "mixtral" else 1e-9, ["sketch", "norm"])
 
 
 @pytest.mark.parametrize("dim", [1, 7, 100, 4096])
 def test_a_large_layer_is_sketched_without_being_formed(dim, monkeypatch):
     case = build(lambda: classifier(nn.Sequential(nn.Linear(700, 900), nn.Flatten()), 3, 700), torch.float32)
-    monkeypatch.setattr("gradmill.engine.pieces.multiply", lambda *_: pytest.fail("a product was formed"))
+    monkeypatch.setattr("gradmill.engine.backward.pieces.multiply", lambda *_: pytest.fail("a product was formed"))
     engine = Engine(case.model, case.loss, sketch=Sketch(dim))
     result = engine(case.batch)
     expected = sketched(

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import gradmill
-from gradmill.engine.backward import Pass
-from gradmill.engine.graph import Graph
-from gradmill.engine.reducers import Form
-from gradmill.engine.separation import separate
+from gradmill.engine.backward.backward import Pass
+from gradmill.engine.graph.graph import Graph
+from gradmill.engine.graph.separation import separate
+from gradmill.engine.reduce.reducer import reducer_for
 from gradmill.engine.state import true_float32
 from gradmill.errors import SampleTooLarge
 from tests.engine.reference import assert_exact, build, flat, one_hot_loop, tolerance_for
@@ -59,12 +59,12 @@ def test_rows_reach_a_pinned_buffer_chunk_by_chunk():
 @pytest.mark.parametrize("name", ["resnet", "transformer_encoder"])
 def test_the_backward_pass_never_waits_for_the_device(name, form):
     case = build(ZOO[name], torch.float32, "cuda")
-    output = Form(gradmill.Engine(case.model, case.loss).layout, form)
+    output = reducer_for(gradmill.Engine(case.model, case.loss).layout, form)
     for mode in ("default", "error"):  # the first pass copies the sketch's signs over
         losses = case.loss(case.model, case.batch)
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            reducer = output.reducer(len(losses))
+            reducer = output.start(len(losses))
             Pass(separate(Graph(losses, output.layout.parameters), len(losses)), reducer).run(losses, None, False)
             norms = reducer.finish()
         finally:

@@ -4,10 +4,11 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 
+from gradmill.spec import GradientSpec
 from gradmill.store.appender import Appender
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import Parameter
-from gradmill.store.rows import Rows, make_schema
+from gradmill.store.rows import OutputRows, make_schema
 from gradmill.store.writer import PartFormat, PartWriter
 
 LAYOUT = [Parameter("fc.weight", (2, 3), 0, 6, ("head.weight",)), Parameter("fc.bias", (2,), 6, 2)]
@@ -15,7 +16,7 @@ LAYOUT = [Parameter("fc.weight", (2, 3), 0, 6, ("head.weight",)), Parameter("fc.
 
 def rows_of(gradient, ok=None, first=0):
     ok = np.ones(len(gradient), bool) if ok is None else ok
-    return Rows(
+    return OutputRows(
         {"sample_id": pa.array(range(first, first + len(gradient)))},
         gradient[:, 0],
         gradient[:, -1],
@@ -41,7 +42,7 @@ def append(appender, step, gradient, ids=None, bad=()):
 def record(location, steps=3, bad=(), **options):
     """A run with one part of five rows for each step. Returns its gradients, with NaN in the bad rows."""
     gradients = np.random.default_rng(0).standard_normal((steps, 5, 8), dtype="float32")
-    appender = Appender(location, LAYOUT, "full", **options)
+    appender = Appender(location, LAYOUT, GradientSpec.of("full"), **options)
     for gradient in gradients:
         append(appender, appender.next_step, gradient, bad=bad)
         appender.flush()

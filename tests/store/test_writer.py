@@ -9,10 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 
-from gradmill.store import pages, rows, thrift
+from gradmill.store import rows
 from gradmill.store.folder import DiskFull, Folder
 from gradmill.store.manifest import Manifest
 from gradmill.store.mean import RowSum
+from gradmill.store.parquet import pages, thrift
 from gradmill.store.parts import part_name, position_of, recover
 from gradmill.store.reader import part_gradients
 from gradmill.store.writer import PartFormat, PartWriter

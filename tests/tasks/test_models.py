@@ -14,7 +14,7 @@ from gradmill.errors import Refusal
 from gradmill.targets import instantiate, require
 from gradmill.tasks import fingerprints
 from gradmill.tasks.config import ModelConfig
-from gradmill.tasks.models import load_model
+from gradmill.tasks.models.loading import load_model
 from tests.tasks import user_code
 from tests.tasks.harness import built
 

@@ -1,0 +1,1 @@
+"""What the columns of a table hold: ids, labels, numbers and images."""

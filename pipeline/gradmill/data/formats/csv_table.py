@@ -1,0 +1,159 @@
+"""CSV and TSV. Cells stay text here; only the spelling of numbers is made standard."""
+
+import logging
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.csv
+
+from gradmill.data.columns.names import match, named
+from gradmill.data.config import columns_of
+from gradmill.data.files import format_of
+from gradmill.data.formats import dialect, lines
+from gradmill.data.formats.delimited import Malformed, Splitter
+from gradmill.data.formats.text_tables import UNDECODABLE, RecordTable
+from gradmill.data.rows import Column, InputRows
+from gradmill.errors import Refusal
+from gradmill.status import Status
+
+log = logging.getLogger(__name__)
+
+
+class CsvTable(RecordTable):
+    hint = (
+        "If the file has no header, name its columns with data.columns, or give their positions from 0. "
+        "data.delimiter and data.skip_lines say where the columns are."
+    )
+
+    @cached_property
+    def splitter(self) -> Splitter:
+        return Splitter(self.form["delimiter"], self.form["quoted"], self.form["padded"])
+
+    def split(self, text: bytes, final: bool) -> list[bytes]:
+        return self.splitter.records(text, final)
+
+    def filled(self, records: list[bytes]) -> list[bytes]:
+        """Spreadsheets save an empty row as delimiters alone, and joined files repeat their header."""
+        blank = b" \t\r\n\x1a" + self.form["delimiter"].encode()
+        header = self._header.rstrip() if self.form["width"] > 1 else None
+        return [record for record in records if record.strip(blank) and record.rstrip() != header]
+
+    def find_names(self) -> list[str]:
+        given = self.config.columns or []
+        header = [cell.strip() for cell in self.splitter.cells(self._header)] if self._header else []
+        names = given if given and len(match(given, header, self.file.name)) < len(given) else header
+        names = [*names, *[""] * self.form["width"]][: self.form["width"]]
+        return [name or str(position) for position, name in enumerate(names)]
+
+    def spelled_numbers(self) -> list[int]:
+        return sorted(set(range(self.form["width"])) - set(self.form["text"]))
+
+    def parse(self, records: list[bytes], columns: dict[str, int]) -> InputRows:
+        rows = InputRows(len(records), {})
+        text, positions = b"".join(records), sorted(set(columns.values()))
+        held = self._regular(records, text, positions) or self._one_by_one(records, positions, rows)
+        mark = self.form.get("decimal")
+        if mark == "comma" or (mark and (b'"' if self.form["delimiter"] == "," else b",") in text):
+            held |= {at: dialect.standard_numbers(held[at], mark) for at in held.keys() - set(self.form["text"])}
+        rows.columns = {name: held[at] for name, at in columns.items()}
+        return rows
+
+    def detect(self) -> None:
+        form, config, name = self.form, self.config, self.file.name
+        text = b""
+        for block in lines.records(self.text(form["start"]), lines.split_lines, name):
+            if (text := text + b"".join(block)).count(b"\n") > 20 or len(text) > 4 * lines.CHUNK_BYTES:
+                break
+        top, row, is_named = dialect.read_top(text, config, "\t" if format_of(name, config.format) == "tsv" else ",")
+        form |= {"delimiter": top.splitter.delimiter, "quoted": True, "padded": False, "width": 0, "text": []}
+        if not top.rows:
+            return
+        first, body = top.rows[row], top.rows[row + 1 :]
+        form["padded"] = len(first) > 1 and all(cell.startswith(" ") for cells in top.rows[row:] for cell in cells[1:2])
+        if is_named or dialect.has_header(top.rows[row:], config, name):
+            form["header"] = [form["start"] + offset for offset in top.offsets[row]]
+            form["start"], form["width"] = form["header"][1], len(first)
+        else:
+            form["start"], form["width"] = form["start"] + top.offsets[row][0], top.width
+            if row:
+                log.warning("%s: %r is taken for a title. If it is not, set data.skip_lines.", name, top.rows[0][0])
+        if body and all(len(cells) == len(first) + 1 and not cells[-1].strip() for cells in body):
+            form["width"] = len(first) + 1  # every row ends with a delimiter, and the header does not
+        elif body and not first[-1].strip() and all(len(cells) == len(first) - 1 for cells in body):
+            form["width"] = len(first) - 1
+        if config.columns and len(config.columns) not in (form["width"], form["width"] - (not first[-1].strip())):
+            raise Refusal(f"data.columns has {len(config.columns)} names, and {name} has {form['width']} columns.")
+        self._detect_quotes()
+        self._detect_numbers()
+
+    @cached_property
+    def _header(self) -> bytes:
+        start, end = self.form.get("header", (0, 0))
+        text, chunks = b"", self.text(start)
+        while len(text) < end - start:
+            text += next(chunks)
+        return text[: end - start]
+
+    def _detect_quotes(self) -> None:
+        quoted = self.config.quoted
+        if quoted is None and self.form["delimiter"] == "\t":
+            quoted = dialect.quotes_enclose(self.records(self.form["start"]), self.form["width"])
+            quoted = quoted or self._header.startswith(b'"')
+        self.form["quoted"] = quoted is not False
+        self.__dict__.pop("splitter", None)
+
+    def _detect_numbers(self) -> None:
+        form, name = self.form, self.file.name
+        sample = [cells for cells in map(self.splitter.cells, self.first_rows()[:200]) if len(cells) == form["width"]]
+        ids = match(columns_of(self.config.id), self.names, name).values()
+        columns = enumerate(zip(*sample))
+        form["text"] = [at for at, cells in columns if self.needs.text or at in ids or not dialect.is_numeric(cells)]
+        if self.config.decimal:
+            form["decimal"] = self.config.decimal
+        elif form["delimiter"] != "," or any(b'"' in chunk for chunk in self.text(form["start"])):
+            numeric = {self.names[at]: at for at in self.spelled_numbers()}
+            used = {self.names[at] for at in match(named(self.config), self.names, name).values()}
+            everything = self.config.transform or self.needs.all_columns or "*" in str(self.config.input) or not used
+            blocks = (rows.columns for rows in self.read((0, form["start"]), numeric)) if numeric else ()
+            semicolons = form["delimiter"] == ";"
+            form["decimal"] = dialect.decimal_mark(blocks, set(numeric) if everything else used, semicolons, name)
+
+    def _regular(self, records: list[bytes], text: bytes, positions: list[int]) -> dict[int, Column] | None:
+        """Arrow's parser, ten times faster, when no row needs a closer look."""
+        form = self.form
+        if form["padded"] or form["delimiter"] == " " or any(isinstance(record, Malformed) for record in records):
+            return None
+        names = [str(at) for at in positions]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")),
+                pyarrow.csv.ReadOptions(
+                    column_names=[str(at) for at in range(form["width"])], use_threads=False, block_size=len(text) + 1
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=form["delimiter"], quote_char='"' if form["quoted"] else False, newlines_in_values=True
+                ),
+                pyarrow.csv.ConvertOptions(include_columns=names, column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return {at: table[str(at)].combine_chunks() for at in positions} if table.num_rows == len(records) else None
+
+    def _one_by_one(self, records: list[bytes], positions: list[int], rows: InputRows) -> dict[int, Column]:
+        width = self.form["width"]
+        table: list[list[str]] = []
+        for row, record in enumerate(records):
+            cells = self.splitter.cells(record)
+            if isinstance(record, Malformed):
+                problem = "a quote in the row is not closed; if quotes are ordinary characters, set data.quoted=false"
+                rows.reject(row, Status.BAD_INPUT, problem)
+            elif len(cells) != width:
+                rows.reject(row, Status.BAD_INPUT, f"the row has {len(cells)} cells, and the table {width} columns")
+            cells += [""] * (width - len(cells))
+            if not record.isascii():
+                for at in positions:
+                    if (repaired := cells[at].encode(errors="replace").decode()) != cells[at]:
+                        rows.reject(row, Status.BAD_INPUT, UNDECODABLE)
+                        cells[at] = repaired
+            table.append(cells)
+        return {at: pa.array([cells[at] for cells in table], pa.string()) for at in positions}

@@ -1,0 +1,163 @@
+"""Works out how a CSV or TSV file is written, and refuses where it could be read in two ways."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradmill.data.columns.names import named, plain
+from gradmill.data.columns.numbers import MISSING
+from gradmill.data.config import DataConfig
+from gradmill.data.formats.delimited import Malformed, Splitter
+from gradmill.errors import Refusal
+
+_SAMPLE_ROWS = 200
+_NUMBER = re.compile(r"[-+−]?(?:\d[\d.,'’ \xa0\u202f]*|[.,]\d+)(?:[eE][-+]?\d+)?")
+_GROUP = "'’ \xa0\u202f"
+# For each decimal mark: itself, and the marks that may then separate thousands.
+_MARKS = {"point": (".", "," + _GROUP), "comma": (",", "." + _GROUP)}
+
+
+@dataclass
+class FirstRecords:
+    """The first records of a file, split at one delimiter."""
+
+    splitter: Splitter
+    rows: list[list[str]]
+    offsets: list[tuple[int, int]]  # where each row starts and ends
+
+    @classmethod
+    def of(cls, text: bytes, splitter: Splitter) -> "FirstRecords":
+        records = splitter.records(text, True)[:_SAMPLE_ROWS]
+        split = [(splitter.cells(r), (end - len(r), end)) for r, end in zip(records, accumulate(map(len, records)))]
+        split = [(cells, place) for cells, place in split if any(map(str.strip, cells))]
+        return cls(splitter, [cells for cells, _ in split], [place for _, place in split])
+
+    @property
+    def width(self) -> int:
+        counts = Counter(map(len, self.rows))
+        return max(counts, key=lambda width: (counts[width], width), default=0)
+
+    @property
+    def regularity(self) -> float:
+        width = self.width
+        return sum(len(row) == width for row in self.rows) / len(self.rows) if width > 1 else 0.0
+
+
+def read_top(text: bytes, config: DataConfig, usual: str) -> tuple[FirstRecords, int, bool]:
+    """The best split of the file's start, the row at which the table begins, and whether that row names columns."""
+    declared = "\t" if config.delimiter in ("tab", "\\t") else config.delimiter
+    # Commas come last among equals, since they also occur in numbers and in prose.
+    tops = [FirstRecords.of(text, Splitter(mark, config.quoted is not False)) for mark in declared or "\t;|,"]
+    if config.quoted is None and tops[0].splitter.delimiter == "\t":
+        literal = FirstRecords.of(text, Splitter("\t", quoted=False))
+        tops[0] = literal if literal.regularity == 1 and len(literal.rows) > len(tops[0].rows) else tops[0]
+    tops.sort(key=lambda top: -top.regularity)
+    wanted = {plain(name) for name in named(config)} if config.header is not False else set()
+    wanted = {name for name in wanted if not re.fullmatch(r"-?\d{1,3}", name)}
+    best = (0, tops[0], 0)
+    for top in tops:
+        for row, cells in enumerate(top.rows[: 1 if config.skip_lines is not None else 50]):
+            names = {plain(cell.strip('" ')) for cell in cells}
+            score = len(wanted & names) * (len(cells) > 1 or top.regularity < 0.9)
+            if config.columns and not names >= set(map(plain, config.columns)):
+                score = 0
+            if score > best[0]:
+                best = (score, top, row)
+    score, top, row = best
+    if top.regularity < 0.5 and (len(top.rows[row]) == 1 if score else True):
+        top = next((other for other in tops if other.splitter.delimiter == usual), top)
+    if score:
+        return top, row, True
+    # A title fills only the first cell of its row.
+    width = top.width if config.skip_lines is None else 1
+    row = next((row for row, cells in enumerate(top.rows) if width == 1 or any(map(str.strip, cells[1:]))), 0)
+    return top, row, False
+
+
+def has_header(rows: list[list[str]], config: DataConfig, name: str) -> bool:
+    """Whether the first row names the columns, when the config's names are not in it."""
+    if config.header is not None:
+        return config.header
+    first, body = rows[0], [row for row in rows[1:] if len(row) == len(rows[0])]
+    columns = list(zip(*body))
+    numeric = [at for at, column in enumerate(columns) if is_numeric(column) and any(map(str.strip, column))]
+    counts_up = len(first) > 2 and [cell.strip() for cell in first] == [str(at) for at in range(len(first))]
+    if any(not is_numeric([first[at]]) for at in numeric):
+        return True
+    if not counts_up:
+        if numeric or config.columns or any(cell in column for cell, column in zip(first, columns)):
+            return False
+        if not any(re.fullmatch(r"-?\d+", wanted) for wanted in named(config)):
+            return not is_numeric(first)
+    raise Refusal(
+        f"The first row of {name} ({', '.join(first[:4])[:80]}) could be a header or a sample. "
+        "Set data.header to true or false."
+    )
+
+
+def is_numeric(cells: Iterable[str]) -> bool:
+    filled = [cell.strip() for cell in cells if cell.strip().lower() not in MISSING]
+    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in filled) >= len(filled)
+
+
+def quotes_enclose(blocks: Iterable[list[bytes]], width: int) -> bool:
+    """Whether a TSV file quotes its cells. Most do not, and a quote in them is a character like any other."""
+    needed = stray = 0
+    everywhere = True
+    for record in chain.from_iterable(blocks):
+        if b'"' not in record:
+            everywhere = everywhere and not record.strip()
+            continue
+        spanned = record.splitlines()
+        cells = re.findall(rb'(?:^|(?<=\t))"((?:[^"]++|"")*+)"', record)
+        if isinstance(record, Malformed) or not cells:
+            stray += 1
+        elif len(spanned) > 1 and width > 1 and all(line.count(b"\t") == width - 1 for line in spanned if line):
+            everywhere = False  # perhaps whole rows between two lone quotes, which shows nothing
+        else:
+            needed += any(not cell or re.search(rb'["\t\r\n]', cell) for cell in cells)
+    return needed > stray or (everywhere and not stray)
+
+
+def decimal_mark(blocks: Iterable[dict[str, pa.Array]], used: set[str], semicolons: bool, name: str) -> str:
+    """`point` or `comma`, from the first numbers that can be read in only one way."""
+    doubtful = None
+    for columns in blocks:
+        proof: dict[str, str] = {}
+        for column, cells in columns.items():
+            cells = pc.utf8_trim_whitespace(cells.filter(pc.match_substring_regex(cells, "[.,]")))
+            fits = {mark: pc.match_substring_regex(cells, _spelling(mark)) for mark in _MARKS}
+            for mark, other in (("point", "comma"), ("comma", "point")):
+                if len(only := cells.filter(pc.and_not(fits[mark], fits[other]))):
+                    proof.setdefault(mark, f"{only[0]} in column {column!r}")
+            for cell in cells.filter(pc.and_(*fits.values())).to_pylist() if column in used else ():
+                if doubtful is None and (semicolons or "," in cell):
+                    doubtful = f"{cell} in column {column!r}"
+        if len(proof) == 2:
+            raise Refusal(f"{name} has both {' and '.join(proof.values())}. Set data.decimal to point or comma.")
+        if proof:
+            return next(iter(proof))
+    if doubtful:
+        raise Refusal(
+            f"In {name}, {doubtful} could have a decimal mark or a thousands separator. "
+            "Set data.decimal to point or comma."
+        )
+    return "point"
+
+
+def standard_numbers(cells: pa.Array, mark: str) -> pa.Array:
+    """The cells that are numbers with this decimal mark, with a point and without separators."""
+    decimal, separators = _MARKS[mark]
+    trimmed = pc.utf8_trim_whitespace(cells)
+    standard = pc.replace_substring(pc.replace_substring_regex(trimmed, f"[{separators}]", ""), decimal, ".")
+    return pc.if_else(pc.match_substring_regex(trimmed, _spelling(mark)), standard, cells)
+
+
+def _spelling(mark: str) -> str:
+    decimal, separators = _MARKS[mark]
+    return rf"^[-+−]?(\d*|[1-9]\d{{0,2}}([{separators}]\d{{3}})+)([{decimal}]\d+)?([eE][-+]?\d+)?$"

@@ -1,0 +1,204 @@
+"""One backward pass that hands each parameter's pieces to a reducer as soon as they are complete."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.checkpoint import GraphExecGroup
+
+from gradmill.engine import head
+from gradmill.engine.backward import fallback
+from gradmill.engine.backward.calls import contexts_preserved
+from gradmill.engine.backward.pieces import Dense, Piece, formed
+from gradmill.engine.backward.site import Site, Unsupported
+from gradmill.engine.graph.graph import Vertex
+from gradmill.engine.graph.separation import Separation
+from gradmill.engine.reduce.reducer import Reduction
+from gradmill.engine.rules import convolution, elementwise, embedding, linear, normalization, shared
+from gradmill.engine.rules.registry import RULES
+from gradmill.errors import Refusal
+
+RULE_MODULES = (convolution, elementwise, embedding, head, linear, normalization)  # importing them registers the rules
+
+
+class Pass:
+    """Listens at the sites of a separated graph while a backward pass goes through them."""
+
+    def __init__(self, separation: Separation, reduction: Reduction, alone: bool = False) -> None:
+        self.separation = separation
+        self.reduction = reduction
+        self.alone = alone
+        self.slow: dict[int, str] = {}  # target -> the node that was called once for each sample
+        self._inbox: dict[Vertex, dict[int, list[Piece]]] = {}
+        self._group = GraphExecGroup()
+        self._unvisited = set(separation.sites)
+        self._awaited = Counter(
+            [child for vertex in separation.graph.vertices for child, _ in vertex.edges.values() if child.shared]
+        )
+
+    def run(self, losses: Tensor, weights: Tensor | None, retain_graph: bool, also: Sequence[Tensor] = ()) -> None:
+        """Goes back as far as the sites and the tensors in `also`: no weight's batch gradient is computed."""
+        if self.separation.entangled:
+            return self._run_for_each_sample(losses, weights, retain_graph)
+        ends = [*[GradientEdge(site.node, 0) for site in self.separation.sites], *also]
+        if ends:
+            preserved = contexts_preserved(self.separation.graph.vertices) if retain_graph else nullcontext()
+            with self.listening(), preserved:
+                backward(losses, weights, retain_graph=retain_graph, inputs=ends)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        handles = [site.node.register_prehook(partial(self._visit, site)) for site in self.separation.sites]
+        try:
+            yield
+            for site in list(self._unvisited):
+                self._visit(site, [None])
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def _visit(self, vertex: Vertex, cotangents: Sequence[Tensor | None]) -> None:
+        self._unvisited.remove(vertex)
+        arguments = [argument for argument, (child, _) in vertex.edges.items() if child.shared]
+        found: dict[int, list[Piece]] = {}
+        if vertex.owners and any(cotangent is not None and cotangent.numel() for cotangent in cotangents):
+            site = Site(vertex, cotangents, self.separation.count, self.alone)
+            fallback.require_owned(site)
+            rule = RULES.get(type(vertex.node)) or RULES.get(vertex.name)
+            for argument in arguments if rule else ():
+                try:
+                    with self._group:
+                        found[argument] = _as_pieces(rule(site, argument), site, argument)  # type: ignore[misc]
+                except Unsupported:
+                    continue
+            if rest := [argument for argument in arguments if argument not in found]:
+                found |= fallback.at_site(site, rest, partial(self._note_slow, vertex, rest))
+        self._deliver(vertex, arguments, found)
+
+    def _deliver(self, source: Vertex, arguments: Sequence[int], found: dict[int, list[Piece]]) -> None:
+        """Hands pieces down, and on through every shared vertex that has then heard from all its users."""
+        work = [(source, arguments, found)]
+        while work:
+            source, arguments, found = work.pop()
+            for argument in arguments:
+                child, slot = source.edges[argument]
+                if pieces := found.pop(argument, None):
+                    _collect(self._inbox.setdefault(child, {}).setdefault(slot, []), pieces)
+                self._awaited[child] -= 1
+                if not self._awaited[child]:
+                    arrived = self._inbox.pop(child, {})
+                    for slot, index in child.targets:
+                        if slot in arrived and index < len(self.reduction.layout):
+                            self._reduce(child, index, arrived[slot])
+                    if child.edges:
+                        work.append((child, list(child.edges), self._through(child, arrived)))
+
+    def _through(self, vertex: Vertex, arrived: dict[int, list[Piece]]) -> dict[int, list[Piece]]:
+        carried: list[Piece] = []
+        rest: dict[int, list[Piece]] = {}
+        for slot, pieces in arrived.items():
+            for piece in pieces:
+                with self._group if len(pieces) == 1 else GraphExecGroup():
+                    moved = shared.carry(vertex, slot, piece)
+                if moved is None:
+                    rest.setdefault(slot, []).append(piece)
+                else:
+                    carried.append(moved)
+        found = fallback.at_shared(vertex, rest, partial(self._note_slow, vertex, vertex.edges)) if rest else {}
+        found.setdefault(0, []).extend(carried)
+        return found
+
+    def _reduce(self, vertex: Vertex, index: int, pieces: list[Piece]) -> None:
+        target = self.separation.graph.targets[index]
+        if target._backward_hooks:
+            # A hook need not be linear, so it sees each sample's whole gradient, as under plain autograd.
+            rows = formed(pieces, 0, target.numel()).to(target.dtype)
+            pieces = [Dense(torch.stack([_hooked(target, row.view(target.shape)).flatten() for row in rows]))]
+            self.slow[index] = "a gradient hook"
+        self.reduction.add(index, pieces)
+
+    def _note_slow(self, vertex: Vertex, arguments: Iterable[int]) -> None:
+        for argument in arguments:
+            below = self.separation.graph.parameters_below(vertex.edges[argument][0])
+            self.slow |= dict.fromkeys(below, vertex.name)
+
+    def _run_for_each_sample(self, losses: Tensor, weights: Tensor | None, retain_graph: bool) -> None:
+        graph, count = self.separation.graph, self.separation.count
+        targets = graph.targets[: len(self.reduction.layout)]
+        for sample in range(count):
+            loss = losses[sample] if weights is None else losses[sample] * weights[sample]
+            with contexts_preserved(graph.vertices):
+                gradients = gradients_of(loss, targets, retain_graph or sample < count - 1)
+            self.reduction.add_sample(sample, gradients)
+        self.slow = dict.fromkeys(set(range(len(targets))) - graph.missing(), str(self.separation.entangled))
+
+
+def backward(losses: Tensor, weights: Tensor | None, **options: object) -> None:
+    with explained(losses.device):
+        torch.autograd.backward((losses if weights is None else losses * weights).sum(), **options)  # type: ignore[arg-type]
+
+
+def gradients_of(loss: Tensor, targets: Sequence[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
+    with explained(loss.device):
+        return torch.autograd.grad(loss.sum(), targets, retain_graph=retain_graph, allow_unused=True)
+
+
+@contextmanager
+def explained(device: torch.device) -> Iterator[None]:
+    """Keeps autocast out of backward work, and words autograd's errors in terms of what to change."""
+    precise: Callable = (
+        partial(torch.autocast, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext
+    )
+    try:
+        with precise(device.type):
+            yield
+    except RuntimeError as error:
+        if "backward through the graph a second time" in str(error):
+            raise Refusal(
+                "The graph of these losses has been freed by an earlier backward pass. Pass retain_graph=True to that "
+                "call, or ask gradmill first, with retain_graph=True."
+            ) from None
+        if "modified by an inplace operation" in str(error):
+            raise Refusal(
+                "A tensor that the backward pass needs was changed in place since the forward pass: by an optimizer "
+                f"step, or by a custom `backward`. Ask before the step, or change a copy. Torch says: {error}"
+            ) from None
+        raise
+
+
+def _as_pieces(answer: Tensor | Piece | list[Piece], site: Site, argument: int) -> list[Piece]:
+    if not isinstance(answer, Tensor):
+        return answer if isinstance(answer, list) else [answer]
+    shape = site.shape(argument)
+    if answer.shape[:1] != (site.count,) or answer.numel() != site.count * prod(shape):
+        raise Refusal(
+            f"The rule for {site.vertex.name} returned the shape {list(answer.shape)} for argument {argument}. "
+            f"It must return {[site.count, *shape]}: one gradient for each sample."
+        )
+    return [Dense(answer.reshape(site.count, prod(shape)))]
+
+
+def _collect(held: list[Piece], pieces: list[Piece]) -> None:
+    for piece in pieces:
+        last = held[-1] if held else None
+        if (
+            isinstance(last, Dense)
+            and isinstance(piece, Dense)
+            and (last.offset, last.size) == (piece.offset, piece.size)
+        ):
+            held[-1] = Dense(last.values + piece.values, last.offset)
+        else:
+            held.append(piece)
+
+
+def _hooked(target: Tensor, gradient: Tensor) -> Tensor:
+    gradient = gradient.clone()
+    for hook in target._backward_hooks.values():  # type: ignore[union-attr]
+        if (changed := hook(gradient)) is not None:
+            gradient = changed
+    return gradient

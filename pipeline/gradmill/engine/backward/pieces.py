@@ -1,0 +1,194 @@
+"""One use of one tensor, for all samples, in its cheapest form.
+
+Every piece covers a contiguous range of the tensor's flattened elements, so reshaping the tensor leaves it as it is.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+Blocks = Callable[[], Iterator[tuple[int, Tensor]]]
+_STRIP = 32
+
+
+@dataclass(slots=True)
+class Dense:
+    values: Tensor  # [B, size]
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[1]
+
+    def to(self, dtype: torch.dtype, device: torch.device) -> "Dense":
+        return Dense(self.values.to(device, dtype), self.offset)
+
+    def write(self, target: Tensor) -> None:
+        target.copy_(self.values)
+
+
+@dataclass(slots=True)
+class IndexedRows:
+    """A matrix of `height` rows that is zero but for `values[b, t]` added to row `index[b, t]`."""
+
+    index: Tensor  # [B, T]
+    values: Tensor  # [B, T, width]
+    height: int
+    offset: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[2]
+
+    @property
+    def size(self) -> int:
+        return self.height * self.width
+
+    def to(self, dtype: torch.dtype, device: torch.device) -> "IndexedRows":
+        return IndexedRows(self.index.to(device, torch.int64), self.values.to(device, dtype), self.height, self.offset)
+
+    def write(self, target: Tensor) -> None:
+        self.add_to(target.zero_().unflatten(1, (self.height, self.width)))
+
+    def add_to(self, matrices: Tensor, start: int = 0, samples: slice = slice(None)) -> None:
+        """Adds what falls within `matrices`, which hold the rows from `start` on of some samples."""
+        index, values = self.index[samples], self.values[samples]
+        if matrices.shape[1] < self.height:
+            inside = (index - start).clamp(0, matrices.shape[1] - 1)
+            index, values = inside, values.where((inside == index - start)[..., None], 0)
+        matrices.scatter_add_(1, index[..., None].expand_as(values), values)
+
+
+@dataclass(slots=True)
+class Outer:
+    """The matrix `sum over t of outer(left[b, t], right[b, t])`, plus the rows of a tied embedding.
+
+    A left factor too large to hold is a function that yields it in blocks, as (first column, block).
+    """
+
+    left: Tensor | Blocks  # [B, T, height]
+    right: Tensor  # [B, T, width]
+    height: int
+    offset: int = 0
+    plus: IndexedRows | None = None
+
+    @classmethod
+    def of(cls, left: Tensor, right: Tensor, offset: int = 0) -> "Outer":
+        return cls(left, right, left.shape[2], offset)
+
+    @property
+    def width(self) -> int:
+        return self.right.shape[2]
+
+    @property
+    def size(self) -> int:
+        return self.height * self.width
+
+    def to(self, dtype: torch.dtype, device: torch.device) -> "Outer":
+        left = self.left.to(device, dtype) if isinstance(self.left, Tensor) else self.left
+        return Outer(
+            left, self.right.to(device, dtype), self.height, self.offset, self.plus and self.plus.to(dtype, device)
+        )
+
+    def blocks(self) -> Iterator[tuple[int, Tensor]]:
+        for start, block in [(0, self.left)] if isinstance(self.left, Tensor) else self.left():
+            yield start, block.to(self.right)
+
+    def write(self, target: Tensor) -> None:
+        matrices = target.unflatten(1, (self.height, self.width))
+        for start, left in self.blocks():
+            multiply(left, self.right, matrices[:, start : start + left.shape[2]])
+        if self.plus:
+            self.plus.add_to(matrices)
+
+    def tiles(self, elements: int) -> Iterator[tuple[slice, Dense]]:
+        """The formed matrices, about `elements` numbers at a time. Each tile overwrites the one before."""
+        count, width = len(self.right), self.width
+        space = self.right.new_empty(min(max(elements, width), count * self.size))
+        for start, left in self.blocks():
+            rows = min(left.shape[2], max(elements // width, 1))
+            step = max(elements // (rows * width), 1)
+            for first in range(0, count, step):
+                samples = slice(first, first + step)
+                for row in range(0, left.shape[2], rows):
+                    part = left[samples, :, row : row + rows]
+                    tile = space[: len(part) * part.shape[2] * width].view(len(part), -1, width)
+                    multiply(part, self.right[samples], tile)
+                    if self.plus:
+                        self.plus.add_to(tile, start + row, samples)
+                    yield samples, Dense(tile.flatten(1), self.offset + (start + row) * width)
+
+
+Piece = Dense | IndexedRows | Outer
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    _, steps, height = left.shape
+    if steps == 1:
+        torch.mul(left.mT, right, out=out)
+    elif out.is_cpu and steps <= 16 and height % _STRIP == 0 and height * right.shape[2] > 1 << 19:
+        # BLAS clears its output before adding to it. In strips, the second visit finds it in the cache.
+        for rows, columns, matrix in zip(left.mT.contiguous(), right.contiguous(), out):
+            strips = rows.unflatten(0, (-1, _STRIP))
+            torch.bmm(strips, columns.expand(len(strips), -1, -1), out=matrix.unflatten(0, (-1, _STRIP)))
+    else:
+        torch.bmm(left.mT, right, out=out)
+
+
+def leading(piece: Piece) -> Tensor:
+    """A tensor with the piece's samples, dtype and device."""
+    return piece.right if isinstance(piece, Outer) else piece.values
+
+
+def formed(pieces: Sequence[Piece], offset: int, size: int) -> Tensor:
+    """The sum of some pieces as a [B, size] tensor of the elements from `offset` on, in float32 or better."""
+    first = leading(pieces[0])
+    if len(pieces) == 1 and isinstance(pieces[0], Dense) and pieces[0].size == size:
+        return first
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    total = first.new_zeros(len(first), size, dtype=dtype)
+    for position, piece in enumerate(pieces):
+        part = total[:, piece.offset - offset :][:, : piece.size]
+        if isinstance(piece, Dense):
+            part += piece.values
+        elif position == 0:
+            piece.to(dtype, first.device).write(part)
+        else:
+            part += formed([piece], piece.offset, piece.size)
+    return total
+
+
+def disjoint(pieces: Sequence[Piece]) -> Sequence[Piece]:
+    """The same sum as pieces that do not overlap, in order, so that their squared norms add."""
+    if len(pieces) == 1:
+        return pieces
+    groups: list[list[Piece]] = []
+    end = 0
+    for piece in sorted(pieces, key=lambda piece: piece.offset):
+        if not groups or piece.offset >= end:
+            groups.append([])
+        groups[-1].append(piece)
+        end = max(end, piece.offset + piece.size)
+    return [group[0] if len(group) == 1 else _joined(group) for group in groups]
+
+
+def _joined(group: list[Piece]) -> Piece:
+    outers = [piece for piece in group if isinstance(piece, Outer)]
+    lookups = [piece for piece in group if isinstance(piece, IndexedRows)]
+    factored: list[Outer | IndexedRows] = [*outers, *lookups]
+    lefts = [piece.left for piece in outers if isinstance(piece.left, Tensor)]
+    alike = len(factored) == len(group) and len({(p.offset, p.height, p.width) for p in factored}) == 1
+    if not alike or (len(outers) > 1 and len(lefts) < len(outers)):
+        offset = group[0].offset
+        return Dense(formed(group, offset, max(p.offset + p.size for p in group) - offset), offset)
+    rows = None
+    if lookups:
+        index, values = torch.cat([p.index for p in lookups], 1), torch.cat([p.values for p in lookups], 1)
+        rows = replace(lookups[0], index=index, values=values)
+        if not outers:
+            return rows
+    if len(outers) == 1:
+        return replace(outers[0], plus=rows)
+    return replace(outers[0], left=torch.cat(lefts, 1), right=torch.cat([p.right for p in outers], 1), plus=rows)

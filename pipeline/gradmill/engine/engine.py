@@ -1,0 +1,196 @@
+"""The engine: a batch goes in, and one row for each sample comes out, in chunks that fit in memory."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.engine import batches
+from gradmill.engine.assembly import Assembly
+from gradmill.engine.checks.audit import Auditor
+from gradmill.engine.chunk import Chunk, Forward, differentiate
+from gradmill.engine.chunking import Chunker
+from gradmill.engine.layout import Layout, Selection
+from gradmill.engine.reduce.reducer import Reducer, reducer_for
+from gradmill.engine.results import LossFunction, Result
+from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, is_out_of_memory, suggest
+from gradmill.spec import EXTRAS, GradientSpec, Sketch
+from gradmill.status import Status
+
+log = logging.getLogger("gradmill")
+
+
+class Engine:
+    """Gives each sample of a batch the gradient that plain autograd gives it alone, with the model in eval mode.
+
+    `loss_fn(model, batch)` returns one loss for each sample. The model's weights, `.grad`, `requires_grad` and mode are
+    as they were after every call. `memory` limits what a chunk may use, in bytes; `dtype` is that of the results.
+    A `reducer` says which parameters become which rows, in place of `params`, `exclude`, `last`, `form` and `sketch`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        params: Selection | None = None,
+        sketch: Sketch | None = None,
+        *,
+        exclude: Selection = (),
+        last: int | None = None,
+        form: str | None = None,
+        extra: Iterable[str] = (),
+        dtype: torch.dtype | None = None,
+        memory: int | None = None,
+        reducer: Reducer | None = None,
+    ) -> None:
+        if isinstance(loss_fn, nn.modules.loss._Loss):
+            raise Refusal(
+                "`loss_fn` takes the model and a batch, and this is a criterion. Wrap it, as in "
+                "`lambda model, batch: criterion(model(batch[0]), batch[1])`."
+            )
+        self.model = model
+        self.loss_fn = loss_fn
+        if reducer is None:
+            reducer = reducer_for(Layout.select(model, params, exclude, last), GradientSpec.of(form, sketch))
+        self.layout = reducer.layout
+        self.extra = tuple(extra)
+        for name in self.extra:
+            if name not in EXTRAS:
+                raise Refusal(f"There is no extra {name!r}. {suggest(name, EXTRAS)}")
+        self.slow_parameters: dict[str, str] = {}  # name -> the operation that is run once for each sample
+        self._reducer = reducer
+        self._dtype = dtype
+        self._chunker = Chunker(memory, sum(p.numel() * p.element_size() for p in model.parameters()))
+        self._forward = Forward(model, loss_fn)
+        self._auditor = Auditor(self._forward, self._reducer)
+        self._audited: dict[tuple[frozenset[str], int], int] = {}  # a kind of graph -> its largest audited chunk
+        self._missing: set[int] | None = None
+        self._warned = False
+
+    @property
+    def width(self) -> int:
+        """The numbers in a row of `Result.gradient`; 0 for norms alone."""
+        return self._reducer.width
+
+    @property
+    def unused_parameters(self) -> list[str]:
+        """The selected parameters that no loss so far has depended on. Their gradients are zero."""
+        return [self.layout[index].name for index in sorted(self._missing or ())]
+
+    @property
+    def out_of_memory_events(self) -> int:
+        return self._chunker.failures
+
+    def shrink(self) -> None:
+        """Halves the chunks for good: for when a process was killed before any allocation failed."""
+        self._chunker.shrink()
+
+    def __call__(self, batch: Any, out: Tensor | None = None) -> Result:
+        """`out`, a [B, width] tensor on any device, receives the gradients and saves an allocation."""
+        count = batches.row_count(batch)
+        self.layout.follow(self.model)
+        with self._forward.ready(self.layout.parameters):
+            rows = Assembly(self._reducer, count, self.extra, self._dtype, out)
+            row_elements = max(sum([tensor.numel() for tensor in batches.tensors(batch)]) / max(count, 1), 1)
+            work: deque[Sequence[int]] = deque([range(count)])
+            while work:
+                if pending := work.popleft():
+                    size = 1 if self._forward.hooked else self._chunker.rows(len(pending), row_elements)
+                    again = self._attempt(batch, pending[:size], size * row_elements, rows)
+                    work.extendleft([pending] if again is None else [pending[size:], *again])
+            if self._missing and len(self._missing) == len(self.layout) and not self._warned:
+                self._warned = True
+                log.warning("The loss uses none of the selected parameters, or runs under no_grad: its rows are zero.")
+            return rows.result()
+
+    def stream(self, loader: Iterable[Any]) -> Iterator[Result]:
+        """The results of each batch of a DataLoader in turn."""
+        return map(self, loader)
+
+    def audit(self, batch: Any, result: Result | None = None) -> None:
+        """Compares a sample of the batch, parameter by parameter, with plain autograd on it alone."""
+        result = result or self(batch)
+        rows = [row for row, status in enumerate(result.status) if status == Status.OK]
+        with self._forward.ready(self.layout.parameters):
+            if failure := self._auditor.failure(batch, rows, result.param_norms, result.gradient):
+                raise AuditFailed(failure)
+
+    def _attempt(
+        self, batch: Any, chosen: Sequence[int], elements: float, rows: Assembly
+    ) -> list[Sequence[int]] | None:
+        """Computes one chunk. Returns the groups of rows to run again, or None if it did not fit."""
+        try:
+            return self._compute(batch, chosen, elements, rows)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            reason = str(error).strip().partition("\n")[0]
+        # Past the `except` block, whose traceback held the chunk's tensors.
+        rows.release_memory()
+        self._chunker.failed(elements)
+        if len(chosen) > 1:
+            return None
+        if chosen[0] not in rows.failed_alone:  # the first failure may have been the last chunk's leftovers
+            rows.failed_alone.add(chosen[0])
+            return None
+        raise SampleTooLarge(
+            f"Sample {chosen[0]} of the batch does not fit in memory even alone. Give it more memory "
+            "(cluster.worker_memory), shorten it (data.max_length), select fewer parameters (gradient.params), or "
+            f"use gradient.form=sketch or model.dtype=bfloat16. The allocator said: {reason}",
+            row=chosen[0],
+        )
+
+    def _compute(self, batch: Any, chosen: Sequence[int], elements: float, rows: Assembly) -> list[Sequence[int]]:
+        count = len(chosen)
+        whole = count == rows.count and isinstance(chosen, range)
+        part = batches.converted(batch if whole else batches.take(batch, chosen), self.layout.device)
+        with self._chunker.measuring(self.model, elements):
+            losses = self._forward(part, count)
+        if self._forward.hooked and count > 1:
+            return [chosen]
+        if losses.token_mask is not None and not (counted := losses.token_mask.any(1)).all():
+            empty = _where(chosen, ~counted)
+            rows.reject(empty, Status.NO_TARGET, "No token counts towards this sample's loss.")
+            return [_where(chosen, counted)]
+        # One NaN can spread through a product with a mask, so the others run again without it.
+        if not (finite := losses.per_sample.detach().isfinite()).all():
+            suspects = _where(chosen, ~finite)
+            return [_where(chosen, finite), *self._isolate(suspects, count, "loss", rows)]
+
+        chunk = differentiate(losses, self._reducer, self.extra, rows.place(chosen), self._forward.hooked)
+        del losses
+        finite = chunk.param_norms.sum(1).isfinite()
+        sound = range(count) if finite.all() else _where(range(count), finite)
+        self._learn(chunk, part, sound)
+        rows.store(chosen, chunk)
+        self._chunker.succeeded(elements, chunk.held_bytes + rows.staged_bytes(count), self.layout.device)
+        return [] if len(sound) == count else self._isolate(_where(chosen, ~finite), count, "gradient", rows)
+
+    def _isolate(self, suspects: list[int], among: int, what: str, rows: Assembly) -> list[Sequence[int]]:
+        """Only a sample that is non-finite alone gets the status."""
+        if among == 1:
+            rows.reject(suspects, Status.NON_FINITE, f"The {what} holds a NaN or an infinity.")
+            return []
+        return [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
+
+    def _learn(self, chunk: Chunk, part: Any, sound: Sequence[int]) -> None:
+        """Audits a chunk with a new kind of graph or twice the size, and notes what is slow or unused."""
+        count, kind = len(chunk.loss), (chunk.kinds, len(chunk.missing))
+        self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, count
+        if sound and count >= 2 * self._audited.get(kind, 0):
+            if failure := self._auditor.failure(part, sound, chunk.param_norms, chunk.gradient, samples=2):
+                raise Refusal(failure)
+            self._audited[kind] = count
+        self._missing = chunk.missing if self._missing is None else self._missing & chunk.missing
+        if slow := {
+            self.layout[i].name: why for i, why in chunk.slow.items() if self.layout[i].name not in self.slow_parameters
+        }:
+            self.slow_parameters |= slow
+            log.info("On the slow exact path: %s", ", ".join(f"{name} ({why})" for name, why in slow.items()))
+
+
+def _where(rows: Sequence[int], flags: Tensor) -> list[int]:
+    return [row for row, flag in zip(rows, flags.tolist()) if flag]

@@ -1,0 +1,175 @@
+"""Per-sample gradients from a forward pass that has already run."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradmill.engine.backward.backward import Pass, explained, gradients_of
+from gradmill.engine.backward.calls import contexts_preserved
+from gradmill.engine.checks.comparison import difference, tolerance
+from gradmill.engine.graph.graph import Graph
+from gradmill.engine.graph.owners import Regular, merge
+from gradmill.engine.graph.separation import Separation, separate
+from gradmill.engine.layout import Layout
+from gradmill.engine.reduce.reducer import Reducer, reducer_for
+from gradmill.engine.state import nothing_hidden
+from gradmill.errors import Refusal
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool = False) -> tuple[Tensor, ...]:
+    """For each input, a [B, *shape] tensor whose entry i is `torch.autograd.grad(losses[i], input)`.
+
+    It is zero where the loss does not use the input. No `.grad` is touched.
+    """
+    losses, targets = per_sample(losses), _differentiable(inputs)
+    layout = Layout([([f"input {index}"], target) for index, target in enumerate(targets)])
+    reducer = reducer_for(layout, "full")
+    reduction = reducer.start(len(losses))
+    if len(losses):
+        separation = separated(losses, layout)
+        check = RowCheck(reducer, separation, losses)
+        Pass(separation, reduction).run(losses, None, retain_graph)
+        check.require(reduction.finish(), reduction.out)
+    assert reduction.out is not None
+    return tuple(
+        reduction.out[:, entry.offset : entry.offset + entry.size].reshape(len(losses), *entry.shape).to(target)
+        for entry, target in zip(layout, targets)
+    )
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def input_grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool = False) -> tuple[Tensor, ...]:
+    """For tensors with one row for each sample: row i of each result is the gradient of `losses[i]` at row i."""
+    losses, targets = per_sample(losses), _differentiable(inputs)
+    count = len(losses)
+    for index, target in enumerate(targets):
+        if target.shape[:1] != (count,):
+            raise Refusal(
+                f"Input {index} has the shape {list(target.shape)}, not one row for each of the {count} losses. "
+                "For a tensor that the samples share, such as a parameter, use gradmill.grad."
+            )
+    graph = Graph(losses, targets)
+    with explained(losses.device):
+        separate(graph, count, watched=range(len(targets)))
+
+    def rows(loss: Tensor, keep: bool) -> list[Tensor]:
+        with contexts_preserved(graph.vertices):
+            found = gradients_of(loss, targets, keep)
+        return [torch.zeros_like(target) if part is None else part for part, target in zip(found, targets)]
+
+    if _rows_are_samples(graph, count):
+        return tuple(rows(losses, retain_graph))
+    warnings.warn(f"The samples depend on each other, so their input gradients take {count} passes.", stacklevel=3)
+    each = [[part[i].clone() for part in rows(losses[i], retain_graph or i < count - 1)] for i in range(count)]
+    return tuple(torch.stack(parts) for parts in zip(*each))
+
+
+def _rows_are_samples(graph: Graph, count: int) -> bool:
+    for vertex in graph.vertices:
+        for slot, index in vertex.targets if count > 1 else ():
+            if vertex.shared:
+                return False
+            if merge(vertex.owners.get(slot, Regular(0)), Regular(0), vertex.shapes[slot], count) is None:
+                raise Refusal(
+                    f"The rows of input {index} are not the samples of the losses, in their order. Pass the tensor as "
+                    "it was before it was transposed or sorted."
+                )
+    return True
+
+
+def per_sample(losses: object, count: int | None = None) -> Tensor:
+    """The losses as a [B] tensor in a graph, or a refusal that says what to change."""
+    losses = loss_vector(losses, count)
+    if not losses.requires_grad:
+        raise Refusal(
+            "The losses have no graph. Run the forward pass outside torch.no_grad() and torch.inference_mode(), do "
+            "not detach it, and make sure that the tensors asked about have requires_grad=True before it."
+        )
+    return losses
+
+
+def loss_vector(losses: object, count: int | None = None) -> Tensor:
+    if not isinstance(losses, Tensor):
+        raise Refusal(f"The losses must be a tensor with one number for each sample, not a {type(losses).__name__}.")
+    if losses.ndim == 0:
+        raise Refusal(
+            'The loss is one number for the whole batch, but each sample needs its own. Use reduction="none"; in a '
+            "job, a criterion that cannot do so takes task.per_sample=true."
+        )
+    if losses.numel() != len(losses) or count not in (None, len(losses)):
+        raise Refusal(
+            f"The losses have the shape {list(losses.shape)}, not one number for each of {count or 'the'} samples. "
+            'Use reduction="none", then average over each sample\'s own outputs: losses.view(batch_size, -1).mean(1).'
+        )
+    return losses if losses.ndim == 1 else losses.reshape(len(losses))
+
+
+def separated(losses: Tensor, layout: Layout) -> Separation:
+    graph = Graph(losses, layout.parameters)
+    with explained(losses.device), nothing_hidden(layout, graph):
+        separation = separate(graph, len(losses))
+    if separation.entangled:
+        warnings.warn(
+            f"The samples cannot be separated in one pass, because {separation.entangled}. Each row is still its "
+            "loss's true gradient, at the cost of one backward pass for each sample. A model in eval mode avoids it.",
+            stacklevel=4,
+        )
+    return separation
+
+
+class RowCheck:
+    """One sample's gradient from a plain backward pass, which hooks and custom functions cannot mislead."""
+
+    def __init__(self, reducer: Reducer, separation: Separation, losses: Tensor, scale: float = 1.0) -> None:
+        self.reducer = reducer
+        self.tolerance = tolerance(separation.graph.epsilon())
+        self.sample = int(losses.detach().abs().nan_to_num(-1, -1).argmax())
+        self.plain: Sequence[Tensor | None] | None = None
+        if not separation.entangled:
+            with contexts_preserved(separation.graph.vertices):
+                plain = gradients_of(losses[self.sample] * scale, reducer.layout.parameters, retain_graph=True)
+            plain = [part if part is None or scale == 1 else part.to_dense().float() / scale for part in plain]
+            # Beside a non-finite neighbour, plain autograd has no answer.
+            if all(part.to_dense().isfinite().all() for part in plain if part is not None):
+                self.plain = plain
+
+    def failure(self, norms: Tensor, rows: Tensor | None) -> str | None:
+        if self.plain is None or not norms[self.sample].isfinite().all():
+            return None
+        error, where = difference(
+            self.reducer, self.plain, norms[self.sample], None if rows is None else rows[self.sample]
+        )
+        if error <= self.tolerance:
+            return None
+        return (
+            f"Sample {self.sample}'s gradient of {where} differs by {error:.1e} from that of a plain backward pass. A "
+            "gradient hook, a custom `backward` or a registered rule mixes the samples, or differs from call to call. "
+            "Make it treat each sample by itself, or remove it."
+        )
+
+    def require(self, norms: Tensor, rows: Tensor | None) -> None:
+        if failure := self.failure(norms, rows):
+            raise Refusal(failure)
+
+
+def _differentiable(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(inputs, torch.nn.Module) and not isinstance(inputs, torch.nn.ParameterList):
+        raise Refusal("The inputs are a module. Pass its tensors, as in `model.parameters()`.")
+    targets = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if not targets:
+        raise Refusal("No inputs were given. Name the tensors whose gradients you want.")
+    for index, target in enumerate(targets):
+        if not isinstance(target, Tensor):
+            raise Refusal(f"Input {index} is {type(target).__name__}, not a tensor.")
+        if not target.is_floating_point():
+            raise Refusal(
+                f"Input {index} is {target.dtype}, which has no gradient. For token ids, pass their embeddings."
+            )
+        if not target.requires_grad:
+            raise Refusal(f"Input {index} does not require grad. Call requires_grad_() on it before the forward pass.")
+    return targets

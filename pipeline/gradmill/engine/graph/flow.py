@@ -1,0 +1,194 @@
+"""Where an axis of an operation's output lies in each of its arguments.
+
+An entry answers with the argument's axis, with MIXES if the argument's gradient sums over that axis, or with None if it
+cannot say. None, or a name that is not here, costs a probe and is still exact.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradmill.engine.graph.graph import Vertex
+from gradmill.engine.graph.owners import Regular, Shape
+
+MIXES = -1
+Follow = Callable[[Any, int, int, Shape, Shape], int | None]  # (node, argument, axis, output's shape, argument's)
+AXES: dict[str, Follow] = {}
+
+
+def named(stems: str) -> list[str]:
+    """Node names: `Add` stands for every overload, `Max0` for one."""
+    return [
+        f"{stem[:-1]}Backward{stem[-1]}" if stem[-1].isdigit() else f"{stem}Backward{overload}"
+        for stem in stems.split()
+        for overload in range(1 if stem[-1].isdigit() else 5)
+    ]
+
+
+def signed(value: int) -> int:
+    """Nodes report negative integers as unsigned."""
+    return value - (1 << 64) if value >= 1 << 63 else value
+
+
+def saved_axes(saved: Any, ndim: int) -> list[int]:
+    """A saved `dim` as non-negative axes. Nothing at all means every axis."""
+    if isinstance(saved, int):
+        return [signed(saved) % max(ndim, 1)]
+    return [signed(axis) % max(ndim, 1) for axis in saved] if saved else list(range(ndim))
+
+
+def permutation(node: Any, ndim: int) -> list[int]:
+    """For each axis of a transposed tensor, the axis that it was."""
+    name = type(node).__name__
+    if name == "PermuteBackward0":
+        return saved_axes(node._saved_dims, ndim)
+    order = list(range(ndim))
+    if ndim > 1:
+        a, b = (0, 1) if name == "TBackward0" else saved_axes((node._saved_dim0, node._saved_dim1), ndim)
+        order[a], order[b] = b, a
+    return order
+
+
+RESHAPES = frozenset(named("View0 UnsafeView ReshapeAlias Squeeze Squeeze5 Unsqueeze"))
+TRANSPOSES = frozenset(named("T Transpose Permute"))
+SPLITS = frozenset(named("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes"))
+READS_A_PART = SPLITS | frozenset(named("Select Slice Unbind Gather IndexSelect"))
+BATCH_NORMS = frozenset(named("NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNorm"))
+
+
+def uses_batch_statistics(vertex: Vertex) -> bool:
+    """Instance norm is a batch norm too, but one with its samples among the channels."""
+    if vertex.name not in BATCH_NORMS or not vertex.node._saved_training:
+        return False
+    owners = vertex.owners.get(0)
+    return 0 in vertex.edges and isinstance(owners, Regular) and owners.axis != 1
+
+
+def _follows(names: Any) -> Callable[[Follow], Follow]:
+    def register(follow: Follow) -> Follow:
+        AXES.update(dict.fromkeys(named(names) if isinstance(names, str) else names, follow))
+        return follow
+
+    return register
+
+
+@_follows(
+    "Abs Acos Add Addcdiv Addcmul Alias Asin Asinh Atan Atan20 Atanh BinaryCrossEntropy BinaryCrossEntropyWithLogits "
+    "Ceil Celu Clamp ClampMax ClampMin Clone Cos Cosh Div Elu Erf Erfc Exp Exp20 Expand Expm10 Floor Gelu Hardshrink "
+    "Hardsigmoid Hardswish Hardtanh HuberLoss LeakyRelu Lerp Log Log100 Log1P Log20 LogSigmoid Logaddexp Logit "
+    "MaskedFill Maximum Minimum Mish MseLoss Mul NanToNum NativeDropout Neg Pow PreluKernel Reciprocal Relu Repeat "
+    "Round Rsqrt Rsub Sigmoid Sign Silu Sin Sinh SmoothL1Loss SoftMarginLoss Softplus Softshrink Sqrt Sub Tan Tanh "
+    "Threshold ToCopy Tril Triu Where Xlogy"
+)
+def _elementwise(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    new = axis + len(below) - len(shape)
+    return MIXES if new < 0 or below[new] == 1 else new
+
+
+@_follows(TRANSPOSES)
+def _transposed(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return permutation(node, len(shape))[axis]
+
+
+@_follows([*SPLITS, *named("Softmax LogSoftmax SafeSoftmax Cumsum Cumprod Cat Gather IndexSelect Sort Topk Glu")])
+def _along_one_axis(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return None if len(below) != len(shape) or axis in saved_axes(node._saved_dim, len(shape)) else axis
+
+
+@_follows("Slice")
+def _sliced(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return axis  # a slice as long as its axis is the whole axis
+
+
+@_follows("Flip Roll")
+def _along_some_axes(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return None if axis in saved_axes(node._saved_dims, len(shape)) else axis
+
+
+@_follows("Sum1 Mean1 Amax Amin Max0 Min0 Prod1 Logsumexp Var Std LinalgVectorNorm Norm1 Select Unbind")
+def _reduced(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    if len(below) == len(shape):
+        return axis
+    gone = saved_axes(node._saved_dim, len(below))
+    return [kept for kept in range(len(below)) if kept not in gone][axis]
+
+
+@_follows("Stack")
+def _stacked(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    (new,) = saved_axes(node._saved_dim, len(shape))
+    return None if axis == new else axis - (axis > new)
+
+
+@_follows("ConstantPadNd")
+def _padded(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    from_end = 2 * (len(shape) - 1 - axis)
+    return None if any(node._saved_pad[from_end : from_end + 2]) else axis
+
+
+def _spatial(dimensions: int) -> Follow:
+    return lambda node, argument, axis, shape, below: axis if axis < len(shape) - dimensions else None
+
+
+for _n, _kind in enumerate(("Linear", "Bilinear", "Trilinear"), start=1):
+    _stems = "MaxPool{n}DWithIndices MaxPool{n}D AvgPool{n}D AdaptiveAvgPool{n}D AdaptiveMaxPool{n}D ReflectionPad{n}D "
+    _stems += "ReplicationPad{n}D UpsampleNearest{n}D Upsample{kind}{n}D"
+    _follows(_stems.format(n=_n, kind=_kind))(_spatial(_n))
+_follows("UpsampleBicubic2D")(_spatial(2))
+_follows("PixelShuffle PixelUnshuffle")(_spatial(3))
+
+
+@_follows("Convolution NativeGroupNorm")
+def _first_axis_of_input(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return None if axis else MIXES if argument else 0
+
+
+@_follows(
+    "NllLoss NllLoss2D ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention "
+    "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"
+)
+def _first_axis(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return None if axis else 0
+
+
+@_follows("ThnnFusedLstmCell ThnnFusedGruCell")
+def _recurrent_cell(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return None if axis else MIXES if argument > 2 else 0
+
+
+@_follows("NativeLayerNorm FusedRmsNorm")
+def _layer_norm(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    if axis >= len(shape) - len(node._saved_normalized_shape):
+        return None
+    return MIXES if argument else axis
+
+
+@_follows(BATCH_NORMS)
+def _batch_norm(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    if axis == 1:
+        return 0 if argument else 1
+    return MIXES if argument or node._saved_training else axis
+
+
+@_follows("Mm Bmm")
+def _product(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    # The left factor keeps the rows, the right one the columns.
+    return MIXES if axis == len(shape) - 1 - argument else axis
+
+
+@_follows("Addmm Baddbmm")
+def _product_and_sum(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return _product(node, argument - 1, axis, shape, below) if argument else _elementwise(node, 0, axis, shape, below)
+
+
+@_follows("Mv")
+def _product_with_vector(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return MIXES if argument else 0
+
+
+@_follows("GroupedMm")
+def _grouped_product(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return 0 if len(shape) == len(below) == 2 and axis == argument == 0 else None
+
+
+@_follows(["_HeadCrossEntropyBackward"])
+def _head(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    return MIXES if argument else axis

@@ -1,0 +1,169 @@
+"""A language model's head and its cross-entropy as one operation, so that the logits never exist whole."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradmill.engine.backward.pieces import Outer, Piece
+from gradmill.engine.backward.site import Site, Unsupported, group
+from gradmill.engine.graph.owners import NOBODY
+from gradmill.engine.rules.registry import register_rule
+from gradmill.errors import Refusal
+from gradmill.spec import IGNORED
+
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26  # logits at a time
+
+
+def head_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float = 1.0, cap: float | None = None
+) -> Tensor:
+    """Each token's cross-entropy of the logits `(hidden @ weight.T + bias) * scale`, in float32 or better.
+
+    `hidden` is [B, T, D] and `labels` is [B, T]; a label of -100 gives 0. With `cap`, logits are `cap * tanh(x / cap)`.
+    """
+    wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= len(weight)))]
+    if len(wrong):
+        raise Refusal(f"The label {int(wrong[0])} is outside the model's vocabulary of {len(weight)} tokens.")
+    slopes = torch.is_grad_enabled() and hidden.requires_grad
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes)
+
+
+def _exp_(values: Tensor) -> Tensor:
+    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()  # under half the time of `exp_`
+
+
+@dataclass
+class _Head:
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    cap: float | None
+
+    def blocks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """For each block of the vocabulary: its logits, and the column of each label with whether it lies within."""
+        elements = _CPU_BLOCK if hidden.is_cpu else _GPU_BLOCK
+        step = max(elements // max(len(hidden), 1) // 256, 1) * 256
+        for start in range(0, len(self.weight), step):
+            words = slice(start, start + step)
+            logits = F.linear(hidden, self.weight[words], None if self.bias is None else self.bias[words])
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            if self.scale != 1:
+                logits *= self.scale
+            if self.cap:
+                logits.div_(self.cap).tanh_().mul_(self.cap)
+            shifted = labels[:, None] - start
+            column = shifted.clamp(0, logits.shape[1] - 1)
+            yield words, logits, column, column == shifted
+
+    def slope(self, logits: Tensor) -> Tensor | None:
+        """The derivative of the cap."""
+        return 1 - (logits / self.cap).square_() if self.cap else None
+
+    def forward(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The losses, the log of the softmax's denominator, and the losses' gradients at `hidden`, in one sweep.
+
+        The label's own term is kept apart: `1 - p` is then a sum of the others, and stays accurate as p nears 1.
+        """
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        own, others = hidden.new_zeros(2, len(hidden), 1, dtype=dtype)
+        peak = torch.full_like(own, torch.finfo(dtype).min)
+        pulled = torch.zeros_like(hidden, dtype=dtype)
+        for words, logits, column, inside in self.blocks(hidden, labels):
+            slope = self.slope(logits) if slopes else None
+            at_label = logits.gather(1, column)
+            own = at_label.where(inside, own)
+            logits.scatter_(1, column, at_label.masked_fill_(inside, -torch.inf))
+            higher = torch.maximum(peak, logits.amax(1, keepdim=True))
+            fade, peak = (peak - higher).exp_(), higher
+            terms = _exp_(logits.sub_(peak))
+            others = others * fade + terms.sum(1, keepdim=True)
+            if slopes:
+                terms = terms if slope is None else terms.mul_(slope)
+                if dtype == hidden.dtype:
+                    pulled.mul_(fade).addmm_(terms, self.weight[words])
+                else:
+                    pulled.mul_(fade).add_(terms.to(hidden.dtype) @ self.weight[words])
+        odds = peak + others.log() - own
+        losses = torch.logaddexp(odds, torch.zeros_like(odds))
+        if slopes:
+            own_row = self.weight[labels].to(dtype)
+            if (slope := self.slope(own)) is not None:
+                own_row *= slope
+            pulled = (pulled / others.clamp(min=1) - own_row) * (odds.sigmoid() * self.scale)
+        return losses[:, 0], (own + losses)[:, 0], pulled
+
+    def residuals(self, hidden: Tensor, labels: Tensor, losses: Tensor, totals: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each token's `softmax - one_hot`, block by block."""
+        missed = torch.expm1(-losses)[:, None]
+        for words, logits, column, inside in self.blocks(hidden, labels):
+            slope = self.slope(logits)
+            terms = _exp_(logits.sub_(totals[:, None]))
+            terms.scatter_(1, column, missed.where(inside, terms.gather(1, column)))
+            yield words.start, terms if slope is None else terms.mul_(slope)
+
+
+class _HeadCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        scale: float,
+        cap: float | None,
+        slopes: bool,
+    ) -> Tensor:
+        counted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+        rows, targets = hidden.flatten(0, -2)[counted], labels.flatten()[counted].long()
+        losses, totals, pulled = _Head(weight, bias, scale, cap).forward(rows, targets, slopes)
+        ctx.save_for_backward(weight, bias, counted, pulled, rows, targets, losses, totals)
+        ctx.scale, ctx.cap = scale, cap
+        return losses.new_zeros(labels.numel()).index_copy_(0, counted, losses).view(labels.shape)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        weight, bias, counted, pulled, rows, *tokens = ctx.saved_tensors
+        factors = cotangent.flatten()[counted, None]
+        at_hidden = pulled.new_zeros(cotangent.numel(), pulled.shape[1]).index_copy_(0, counted, pulled * factors)
+        at_weight = at_bias = None
+        if any(_awaited(child) for child, _ in ctx.next_functions[1:]):
+            at_weight, at_bias = pulled.new_empty(weight.shape), pulled.new_empty(len(weight))
+            factors = factors * ctx.scale
+            for start, terms in _Head(weight, bias, ctx.scale, ctx.cap).residuals(rows, *tokens):
+                words = slice(start, start + terms.shape[1])
+                at_weight[words], at_bias[words] = terms.T @ (rows * factors), terms.T @ factors[:, 0]
+        return at_hidden.view(*cotangent.shape, -1), at_weight, None if bias is None else at_bias, *[None] * 4
+
+
+def _awaited(node: Any) -> bool:
+    """Whether this backward pass goes on to a node. `needs_input_grad` does not know of pruning."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # outside a pass, or a leaf that `autograd.grad` captures
+        return True
+
+
+@register_rule(_HeadCrossEntropy)
+def _head_rule(site: Site, argument: int) -> Piece:
+    if argument == 0:
+        raise Unsupported
+    weight, bias, counted, _, *tokens = site.saved("tensors")
+    factors = site.cotangent.flatten()[counted] * site.node.scale
+    owners = site.row_owners(range(site.cotangent.ndim))[counted.cpu()].masked_fill((factors == 0).cpu(), NOBODY)
+    factors, rows, targets, losses, totals = (group(x, owners, site.count) for x in (factors, *tokens))
+    totals = totals.masked_fill(factors == 0, torch.inf)  # so that padding gives zeros, and no overflow
+    head = _Head(weight, bias, site.node.scale, site.node.cap)
+
+    def blocks() -> Iterator[tuple[int, Tensor]]:
+        for start, terms in head.residuals(*(x.flatten(0, 1) for x in (rows, targets, losses, totals))):
+            yield start, terms.unflatten(0, factors.shape)
+
+    return Outer(blocks, factors[..., None] * (rows if argument == 1 else 1), len(weight))

@@ -1,0 +1,7 @@
+"""The form `norm`: no gradient, only the norms that every reducer keeps."""
+
+from gradmill.engine.reduce.reducer import Reducer
+
+
+class NormReducer(Reducer):
+    """Its rows have no numbers."""

@@ -1,0 +1,40 @@
+"""What a loss function hands to the engine, and what the engine hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Losses:
+    """One loss for each sample, with what the extra columns need. A loss function may return the bare tensor."""
+
+    per_sample: Tensor  # [B]
+    output: Tensor | None = None  # [B, ...], the model's outputs
+    input: Tensor | None = None  # [B, ...], requires grad: where `input_gradient` is taken
+    input_mask: Tensor | None = None  # [B, T], the real positions of a padded `input` [B, T, ...]
+    tokens: Tensor | None = None  # [B, T], each target token's loss; their mean is `per_sample`
+    token_mask: Tensor | None = None  # [B, T], the tokens that count; a sample with none gets `no_target`
+
+
+LossFunction = Callable[[nn.Module, Any], Tensor | Losses]
+
+
+@dataclass
+class Result:
+    """One row for each sample, in the batch's order. A row whose status is not `ok` holds NaN.
+
+    `extra` has one tensor for each sample, or None where it has a status: `output` and `input_gradient` flattened,
+    `param_norms` [parameters], `token_loss` [tokens], `token_gradient` [tokens, dim] or, as norms, [tokens].
+    """
+
+    loss: Tensor  # [B]
+    norm: Tensor  # [B]
+    gradient: Tensor | None  # [B, width]; None for norms alone
+    status: list[str]
+    error: list[str | None]
+    extra: dict[str, list[Tensor | None]] = field(default_factory=dict)
+    param_norms: Tensor = field(default_factory=lambda: torch.empty(0))  # [B, parameters], in float64

@@ -1,0 +1,120 @@
+"""A window of input rows becomes a block of output rows, in input order, whatever its samples raise."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradmill.data.rows import InputRows
+from gradmill.engine.engine import Engine
+from gradmill.engine.results import Result
+from gradmill.errors import GradmillError, SampleTooLarge, is_out_of_memory
+from gradmill.extraction.config import ExtractionConfig
+from gradmill.spec import Sketch
+from gradmill.status import Status
+from gradmill.store.rows import OutputRows
+from gradmill.targets import explain
+from gradmill.tasks.task import Task
+from gradmill.uris import redact
+
+Progress = Callable[[int], None]
+
+
+def no_progress(rows: int) -> None:
+    pass
+
+
+class Computer:
+    def __init__(self, config: ExtractionConfig, task: Task, memory: int | None = None) -> None:
+        gradient = config.gradient
+        self.progress: Progress = no_progress
+        self.needs_audit = False  # set it, and the next batch with a good row is audited
+        self.seconds = 0.0  # in the engine
+        self._task, self._extra, self._dtype = task, list(config.output.extra), config.output.dtype
+        self._scratch = torch.empty(0)
+        self.engine = Engine(
+            task.model,
+            self._loss,
+            gradient.patterns,
+            Sketch(gradient.dim, gradient.seed) if gradient.form == "sketch" else None,
+            exclude=gradient.exclude,
+            last=gradient.last,
+            form=gradient.form,
+            extra=self._extra,
+            dtype=getattr(torch, self._dtype),
+            memory=memory,
+        )
+
+    def buffer(self, rows: int) -> torch.Tensor:
+        """Room for gradients. A GPU copies into pinned memory without waiting."""
+        pinned = any(parameter.is_cuda for parameter in self._task.model.parameters())
+        return torch.empty(rows, self.engine.width, dtype=getattr(torch, self._dtype), pin_memory=pinned)
+
+    def __call__(self, window: InputRows, buffer: torch.Tensor) -> OutputRows:
+        count = len(window)
+        loss, norm = np.zeros((2, count), self._dtype)
+        gradient = buffer[:count].numpy() if self.engine.width else None
+        extra: dict[str, list[np.ndarray | None]] = {name: [None] * count for name in self._extra}
+        for indices, batch in self._task.batches(window):
+            started = time.perf_counter()
+            for rows, result in self._isolated(window, list(indices), batch, buffer):
+                loss[rows], norm[rows] = result.loss.numpy(force=True), result.norm.numpy(force=True)
+                for name, cells in extra.items():
+                    for row, cell in zip(rows, result.extra[name]):
+                        cells[row] = None if cell is None else cell.numpy(force=True)
+                for at in (at for at, status in enumerate(result.status) if status != Status.OK):
+                    window.reject(rows[at], Status(result.status[at]), result.error[at] or "")
+            self.seconds += time.perf_counter() - started
+            self.progress(len(indices))
+            count -= len(indices)
+        self.progress(count)
+        status: list[str] = [Status.OK.value] * len(window)
+        error: list[str | None] = [None] * len(window)
+        for row, (code, message) in window.problems.items():
+            status[row], error[row] = str(code), redact(message).encode(errors="backslashreplace").decode()
+        return OutputRows({"sample_id": window.ids, **window.kept}, loss, norm, gradient, status, error, extra)
+
+    def _loss(self, model: torch.nn.Module, batch: Any) -> Any:
+        self.progress(0)  # each chunk shows that the worker is alive, however long its batch takes
+        return self._task.loss(model, batch)
+
+    def _isolated(
+        self, window: InputRows, rows: list[int], batch: Any, buffer: torch.Tensor
+    ) -> list[tuple[list[int], Result]]:
+        """Halves a batch that raises, down to the samples that do."""
+        outcome = self._attempt(window, rows, batch, buffer)
+        if isinstance(outcome, Result):
+            return [(rows, outcome)]
+        if len(rows) == 1:
+            window.reject(rows[0], Status.ERROR, outcome)
+            return []
+        results = []
+        for half in (range(len(rows) // 2), range(len(rows) // 2, len(rows))):
+            results += self._isolated(window, rows[half.start : half.stop], batch.select_rows(list(half)), buffer)
+        return results
+
+    def _attempt(self, window: InputRows, rows: list[int], batch: Any, buffer: torch.Tensor) -> Result | str:
+        """The result, with its gradients in their rows of the buffer; or what was raised, in words."""
+        in_place = rows == list(range(rows[0], rows[0] + len(rows)))
+        if not in_place and len(self._scratch) < len(rows):
+            self._scratch = torch.empty(0)  # freed first
+            self._scratch = self.buffer(len(rows))
+        out = buffer[rows[0] : rows[0] + len(rows)] if in_place else self._scratch[: len(rows)]
+        try:
+            result = self.engine(batch, out=out if self.engine.width else None)
+        except SampleTooLarge as error:
+            sample = window.ids[rows[error.row]].as_py()
+            raise SampleTooLarge(f"The sample with the id {sample!r} is too large. {error}") from None
+        except Exception as error:
+            # After a fault on the device every sample would raise, though none is to blame.
+            if isinstance(error, GradmillError | MemoryError | torch.AcceleratorError) or is_out_of_memory(error):
+                raise
+            return explain(error)
+        if self.needs_audit and Status.OK in result.status:
+            self.engine.audit(batch, result)
+            self.needs_audit = False
+        if not in_place:
+            buffer[rows] = out
+        return result

@@ -1,0 +1,101 @@
+"""Turns rows into the fields of a task's batches."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from gradmill.data.columns.names import match, require_columns, roles
+from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.rows import InputRows, Problem, cells
+from gradmill.status import Status
+from gradmill.tasks.batching.batch import TARGET, Fields
+from gradmill.tasks.batching.features import Features
+from gradmill.tasks.batching.tokens import TokenEncoder
+from gradmill.tasks.config import LANGUAGE_KINDS
+from gradmill.tasks.models.pretrained import is_tokenizer
+
+
+class Collator:
+    def __init__(
+        self, config: DataConfig, facts: dict[str, Any], kind: str, needs: Needs, model: nn.Module, processor: Any
+    ) -> None:
+        self.config, self.kind, self.needs = config, kind, needs
+        self.input, self.target = facts["input"], facts["target"]
+        tokenizer = processor if is_tokenizer(processor) else None
+        self.features = Features(config, facts["classes"], model, None if tokenizer else processor)
+        reads_tokens = tokenizer is not None or getattr(model, "main_input_name", None) == "input_ids"
+        # The user's own loss gets columns as they are, unless the config names one as the text.
+        raw = needs.all_columns and (tokenizer is None or config.input is None or isinstance(config.input, Mapping))
+        self.tokens = (
+            TokenEncoder(config, kind, model, tokenizer)
+            if kind in LANGUAGE_KINDS or (reads_tokens and not raw)
+            else None
+        )
+        self.outputs: int | None = None  # the model's number of classes, once it has run
+        self.read: set[str] | None = None  # the columns that the user's own loss reads, once it has run
+
+    def fields(self, rows: InputRows) -> Fields:
+        """Rejects the rows that cannot be used."""
+        if self.config.transform:
+            self._find_columns(rows)
+        fields = Fields()
+        if self.tokens is not None:
+            fields = self.tokens.fields(rows, self.input, self.target)
+        if self.needs.all_columns:
+            fields.values |= self._every_column(rows)
+            return fields
+        if self.tokens is None:
+            fields.values = self.features.inputs(rows, self.input)
+        if self.target is not None and self.kind not in LANGUAGE_KINDS:
+            fields.values[TARGET] = self.features.target(rows, self.target, self.kind, self.outputs)
+        return fields
+
+    def input_keys(self, batch: Mapping[str, Any]) -> list[str]:
+        if self.tokens is not None:
+            return ["input_ids"]
+        if not self.needs.all_columns:
+            return [key for key in batch if key != TARGET]
+        aside = columns_of([self.target, self.config.id])
+        return columns_of(self.input) or [key for key in batch if key not in aside]
+
+    def target_keys(self) -> list[str]:
+        return columns_of(self.target) if self.needs.all_columns else [TARGET]
+
+    def _find_columns(self, rows: InputRows) -> None:
+        """Only its result shows which columns a transform makes."""
+        names, place = list(rows.columns), "The result of data.transform"
+        if self.input is None:
+            self.input, self.target = roles(self.config, self.needs, names, place)
+            require_columns(columns_of([self.input, self.target]), names, place)
+        wanted = columns_of([self.input, self.target])
+        found = match(wanted, names, place)
+        rows.columns |= {
+            name: rows.columns[names[found[name]]] if name in found else [None] * rows.count for name in wanted
+        }
+
+    def _every_column(self, rows: InputRows) -> dict[str, Any]:
+        """Each column by its name. A gap in one that the loss does not read costs no row."""
+        values: dict[str, Any] = {}
+        targets, inputs = columns_of(self.target), columns_of(self.input)
+        for name, column in rows.columns.items():
+            is_used = name in targets or (name in inputs and self.tokens is None) or name in (self.read or ())
+            if self.read is not None and not is_used:
+                continue
+            alone = replace(rows, problems={})
+            if name in targets:
+                values[name] = self.features.target(alone, name, self.kind, None)
+            else:
+                values[name] = self.features.input(alone, name, first=name == self.input)
+            if name not in targets and _is_text(alone.problems, rows):
+                values[name] = cells(column)
+            elif is_used:
+                rows.problems |= alone.problems | rows.problems
+        return values
+
+
+def _is_text(problems: dict[int, Problem], rows: InputRows) -> bool:
+    """Whether no row of a column could be read as numbers, and not just because all are empty."""
+    faults = [problems.get(row, (Status.OK, ""))[1] for row in rows.usable()]
+    return all(faults) and any("not a number" in fault for fault in faults)

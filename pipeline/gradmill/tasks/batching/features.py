@@ -1,0 +1,169 @@
+"""Columns of numbers, categories, images and labels, as arrays."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from gradmill.data.columns import images
+from gradmill.data.columns.labels import lookup
+from gradmill.data.columns.numbers import to_numbers
+from gradmill.data.config import DataConfig
+from gradmill.data.rows import InputRows, is_sequence
+from gradmill.spec import IGNORED
+from gradmill.status import Status
+
+Values = np.ndarray | list[np.ndarray]
+
+
+class Features:
+    """Each method gives a value for every row, and rejects the rows for which that is only a stand-in."""
+
+    def __init__(self, config: DataConfig, classes: list[str] | None, model: nn.Module, image_processor: Any) -> None:
+        self.config, self.classes, self.image_processor = config, classes, image_processor
+        self.categories = {
+            str(column): lookup(values, f"data.categories.{column}") for column, values in config.categories.items()
+        }
+        first = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+        self.channels = config.shape[0] if config.shape and len(config.shape) == 3 else first
+
+    def inputs(self, rows: InputRows, spec: Any) -> dict[str, Values]:
+        """The model's arguments, by keyword or by position."""
+        specs = spec if isinstance(spec, Mapping) else {"0": spec}
+        return {key: self.input(rows, columns, first=key == next(iter(specs))) for key, columns in specs.items()}
+
+    def input(self, rows: InputRows, spec: str | list[str], first: bool = True) -> Values:
+        values = _stacked(rows, spec, partial(self._input_column, rows))
+        if first and self.config.shape:
+            values = _each(rows, values, self._reshaped)
+        if isinstance(values, list):
+            for row in (row for row, value in enumerate(values) if not value.size):
+                rows.reject(row, Status.BAD_INPUT, "the input is an empty list")
+        if not self.config.empty_as_nan:
+            message = "the input holds NaN; data.empty_as_nan=true passes it on to the model"
+            _reject_where(rows, values, np.isnan, Status.NON_FINITE, message, floats_only=True)
+        return values
+
+    def target(self, rows: InputRows, spec: str | list[str], kind: str, outputs: int | None) -> Values:
+        """`outputs` is the model's number of classes, once it is known."""
+        convert: Callable[[Any], Any] | None = None
+        if self.classes is not None and isinstance(spec, str) and kind != "regression":
+            index_of = lookup(self.classes, "the classes", indices_pass=True)
+            width = max(len(self.classes), outputs or 0)
+            convert = partial(_multi_hot, index_of, width) if kind == "multilabel" else partial(_index, index_of)
+        hint = "; data.classes lists class names" if kind in ("classification", "multilabel") else ""
+        values = _stacked(rows, spec, lambda name: _numbers(rows, name, False, convert, hint))
+        if kind == "multilabel":
+            message = "a multilabel target holds a number from 0 to 1 for each class, or names of classes"
+            _reject_where(rows, values, lambda part: (part < 0) | (part > 1), Status.BAD_INPUT, message)
+        if kind == "classification":
+            _check_labels(rows, values, outputs)
+        return values
+
+    def _input_column(self, rows: InputRows, name: str) -> Values:
+        column, convert = rows.columns[name], self.categories.get(name)
+        if isinstance(column, list) and any(map(images.is_image, column)):
+            convert = self._pixels
+        hint = "; data.categories maps values to indices, and model.processor names a tokenizer for text"
+        return _numbers(rows, name, self.config.empty_as_nan, convert, hint)
+
+    def _pixels(self, image: Any) -> Any:
+        if self.image_processor is None:
+            return images.pixels(image, self.channels)
+        image = image.convert("L" if self.channels == 1 else "RGB")
+        return self.image_processor(image, return_tensors="pt")["pixel_values"][0]
+
+    def _reshaped(self, block: np.ndarray) -> np.ndarray:
+        shape = self.config.shape or []
+        try:
+            return block.reshape(len(block), *shape)
+        except ValueError:
+            raise ValueError(f"the input has {block[0].size} values, which do not fit data.shape {shape}") from None
+
+
+def _numbers(rows: InputRows, name: str, empty_as_nan: bool, convert: Callable[[Any], Any] | None, hint: str) -> Values:
+    numbers = to_numbers(rows.columns[name], empty_as_nan, convert)
+    for row, fault in numbers.faults.items():
+        rows.reject(row, Status.BAD_INPUT, f"column {name!r} {fault}{hint if fault.endswith('a number') else ''}")
+    return numbers.values
+
+
+def _stacked(rows: InputRows, spec: str | list[str], read: Callable[[str], Values]) -> Values:
+    """Columns of one shape along a new axis; otherwise flattened, one after another."""
+    if isinstance(spec, str):
+        return read(spec)
+
+    def join(parts: list[Any]) -> np.ndarray:
+        if len({part.shape for part in parts}) > 1:
+            return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+        return np.ascontiguousarray(np.moveaxis(np.stack(parts), 0, 1))
+
+    columns = [read(name) for name in spec]
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return join(columns)
+    return [join([np.asarray(column[row])[None] for column in columns])[0] for row in range(rows.count)]
+
+
+def _each(rows: InputRows, values: Values, change: Callable[[np.ndarray], np.ndarray]) -> Values:
+    """Applies a function of blocks of rows, and rejects the rows on which it raises."""
+    if isinstance(values, np.ndarray):
+        try:
+            return change(values)
+        except ValueError:
+            values = list(values)
+    changed = list(values)
+    for row, value in enumerate(values):
+        try:
+            changed[row] = change(np.asarray(value)[None])[0]
+        except ValueError as error:
+            rows.reject(row, Status.BAD_INPUT, str(error))
+    return changed
+
+
+def _reject_where(
+    rows: InputRows,
+    values: Values,
+    test: Callable[[np.ndarray], Any],
+    status: Status,
+    message: str,
+    floats_only: bool = False,
+) -> None:
+    for start, block in _blocks(values):
+        if block.size and (block.dtype.kind == "f" or not floats_only):
+            for row in np.flatnonzero(test(block).reshape(len(block), -1).any(1)):
+                rows.reject(start + row, status, message)
+
+
+def _check_labels(rows: InputRows, values: Values, outputs: int | None) -> None:
+    for start, block in _blocks(values):
+        flat = block.reshape(len(block), -1) if block.size else np.full((len(block), 1), IGNORED)
+        counted = flat != IGNORED
+        wrong = counted & ~((flat >= 0) & (flat < (outputs or np.inf)))
+        if flat.dtype.kind == "f" and (flat.shape[1] == 1 or outputs not in (None, *block.shape[1:])):
+            wrong |= flat != np.floor(flat)  # only a probability for each class may be a fraction
+        for row in np.flatnonzero(wrong.any(1)):
+            classes = f"the model's classes, 0 to {outputs - 1}" if outputs else "the indices of classes"
+            rows.reject(start + row, Status.BAD_INPUT, f"the label {flat[row][wrong[row]][0]} is outside {classes}")
+        for row in np.flatnonzero(~counted.any(1)):
+            rows.reject(start + row, Status.NO_TARGET, f"every label is {IGNORED}, which is ignored")
+
+
+def _blocks(values: Values) -> list[tuple[int, np.ndarray]]:
+    if isinstance(values, np.ndarray):
+        return [(0, values)]
+    return [(row, np.asarray(value)[None]) for row, value in enumerate(values)]
+
+
+def _has_names(cell: Any) -> bool:
+    items = cell if is_sequence(cell) else [cell]
+    return not len(items) or any(isinstance(item, str | bytes) and item[:1] != "[" for item in items)
+
+
+def _index(index_of: Callable[[Any], Any], cell: Any) -> Any:
+    return cell if is_sequence(cell) and not _has_names(cell) else index_of(cell)
+
+
+def _multi_hot(index_of: Callable[[Any], Any], width: int, cell: Any) -> Any:
+    return np.isin(np.arange(width), index_of(cell)) if _has_names(cell) else cell

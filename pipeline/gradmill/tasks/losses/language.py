@@ -1,0 +1,137 @@
+"""The loss of a language model, without its logits ever existing whole where that can be shown to be the same."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradmill.engine.head import head_cross_entropy
+from gradmill.engine.results import Losses
+from gradmill.spec import IGNORED
+from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS
+from gradmill.tasks.losses.built_in import mean_of_tokens
+from gradmill.tasks.losses.forward import call_on_tokens, logits_of, widened
+from gradmill.tasks.models.pretrained import is_transformer
+
+
+@dataclass
+class Head:
+    """Logits are `cap * tanh(scale * (linear(hidden) + offset) / cap)`."""
+
+    name: str
+    linear: nn.Linear
+    offset: Tensor | None
+    scale: float
+    cap: float | None
+
+    def of(self, model: nn.Module) -> "Head":
+        """The same head in a copy of the model."""
+        return replace(self, linear=cast(nn.Linear, model.get_submodule(self.name)))
+
+    @property
+    def bias(self) -> Tensor | None:
+        if self.offset is None or self.linear.bias is None:
+            return self.linear.bias if self.offset is None else self.offset
+        return self.linear.bias + self.offset
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = widened(F.linear(hidden, self.linear.weight, self.bias)) * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+
+class _ReachedHead(BaseException):
+    """Ends the forward pass. It is no Exception, so that a model's own handlers let it through."""
+
+
+class LanguageLoss:
+    def __init__(self, with_output: bool) -> None:
+        self.with_output = with_output
+        self.head: Head | None = None
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Losses:
+        labels = _labels(model, batch)
+        if self.head is None:
+            logits = _aligned(logits_of(call_on_tokens(model, batch)), labels, model)
+            tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        else:
+            head = self.head.of(model)
+            hidden = _aligned(_input_of(head.linear, model, batch), labels, model)
+            tokens = head_cross_entropy(hidden, head.linear.weight, head.bias, labels, head.scale, head.cap)
+        losses = mean_of_tokens(tokens, labels != IGNORED)
+        losses.output = logits if self.with_output else None
+        return losses
+
+    def find_head(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
+        """Feeds the last layer large random states, and keeps a formula only if it gives the model's own logits."""
+        layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        linear = getattr(model, "get_output_embeddings", lambda: layers[-1] if layers else None)()
+        hooked = type(linear) is nn.Linear and (linear._forward_pre_hooks or linear._backward_hooks)
+        if self.with_output or type(linear) is not nn.Linear or hooked or linear._forward_hooks:
+            return
+        fed: list[Tensor] = []
+
+        def feed(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            noise = torch.randn(args[0].shape, generator=torch.Generator().manual_seed(0)).to(args[0])
+            fed.append(noise * 10 / linear.weight[:1024].float().norm(dim=1).mean().clamp(min=1e-6).to(noise))
+            return (fed[-1],)
+
+        with linear.register_forward_pre_hook(feed):
+            own = logits_of(call_on_tokens(model, batch))
+        if len(fed) != 1 or fed[0].shape[:-1].numel() != own.shape[:-1].numel() or own.shape[-1] != len(linear.weight):
+            return
+        if fed[0].ndim == 3 and len(fed[0]) != 1:
+            return  # sequence first
+        own = own.flatten(0, -2).log_softmax(-1)
+        tolerance = max(4 * torch.finfo(linear.weight.dtype).eps, 1e-6) * float(own.abs().max())
+        errors = [
+            (float((head.logits(fed[0]).flatten(0, -2).log_softmax(-1) - own).abs().max()), index, head)
+            for index, head in enumerate(_candidates(model, linear))
+        ]
+        error, _, head = min(errors)
+        self.head = head if error <= tolerance else None
+
+
+def _candidates(model: nn.Module, linear: nn.Linear) -> list[Head]:
+    config: Any = model.config.get_text_config() if is_transformer(model) else None  # type: ignore[union-attr,operator]
+    divisor = getattr(config, "logits_scaling", None)
+    scales = {1.0, getattr(config, "logit_scale", None) or 1.0, 1 / (divisor or 1.0)}
+    caps = {None, getattr(config, "final_logit_softcapping", None)}
+    offset = getattr(model, "final_logits_bias", None)
+    name = next(name for name, module in model.named_modules() if module is linear)
+    return [Head(name, linear, None if offset is None else offset[0], *rest) for rest in product(scales, caps)]
+
+
+def _input_of(linear: nn.Linear, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        raise _ReachedHead(args[0])
+
+    try:
+        with linear.register_forward_pre_hook(stop):
+            call_on_tokens(model, batch)
+    except _ReachedHead as reached:
+        return reached.args[0]
+    raise ValueError("the model did not call its output layer")
+
+
+def _labels(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    if LABELS in batch:
+        return batch[LABELS]
+    return batch[DECODER_LABELS] if is_transformer(model) else batch[DECODER_LABELS][:, 1:]
+
+
+def _aligned(states: Tensor, labels: Tensor, model: nn.Module) -> Tensor:
+    """One row of states for each label."""
+    if states.ndim == 2 and len(states) == labels.numel():
+        return states.view(*labels.shape, -1)
+    if hasattr(model, "prompt_encoder") and states.shape[1] > labels.shape[1]:
+        return states[:, -labels.shape[1] :]  # prompt tuning puts its own tokens first
+    if states.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"for tokens of shape {list(labels.shape)} the model gives {list(states.shape)}; "
+            "a language model returns [samples, tokens, vocabulary]"
+        )
+    return states

@@ -1,0 +1,82 @@
+"""One loss for each sample of a batch, by the task's kind."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.engine.results import Losses
+from gradmill.errors import Refusal
+from gradmill.tasks.batching.batch import TARGET, on_device
+from gradmill.tasks.batching.collation import Collator
+from gradmill.tasks.config import LANGUAGE_KINDS, TaskConfig
+from gradmill.tasks.losses import built_in
+from gradmill.tasks.losses.custom import UserFunction, Watched
+from gradmill.tasks.losses.forward import InputTap, call_on_tensors, call_on_tokens, logits_of
+from gradmill.tasks.losses.language import LanguageLoss
+
+
+class Objective:
+    def __init__(
+        self, config: TaskConfig, user: UserFunction | None, collator: Collator, extra: Collection[str]
+    ) -> None:
+        self.config, self.user, self.collator, self.extra = config, user, collator, extra
+        self.language = LanguageLoss("output" in extra) if config.kind in LANGUAGE_KINDS else None
+        self.classification = built_in.Classification(config.margin)
+        self.read: set[str] = set()  # the columns that the user's own loss has read
+        self._built_in: dict[str, Callable[[Tensor, Tensor], Losses]] = {
+            "classification": self.classification,
+            "multilabel": built_in.multilabel,
+            "regression": built_in.regression,
+        }
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Losses:
+        batch = on_device(batch, next(model.parameters()).device)
+        if "input_gradient" not in self.extra:
+            return self._losses(model, batch)
+        with InputTap(model, batch, self.collator.input_keys(batch)) as tap:
+            result = self._losses(model, batch)
+            if result.input is None:
+                result.input, result.input_mask = tap.found()
+        return result
+
+    def _losses(self, model: nn.Module, batch: dict[str, Any]) -> Losses:
+        if self.language is not None:
+            return self.language(model, batch)
+        rows = len(next(iter(batch.values())))
+        if self.user is not None and self.config.loss is not None:
+            return self._own_loss(self.user, model, batch, rows)
+        output = (call_on_tensors if self.collator.tokens is None else call_on_tokens)(model, batch)
+        if self.user is not None:
+            result = self.user.of_outputs(output, batch.get(TARGET), rows)
+            with nullcontext() if "output" in self.extra else suppress(ValueError):
+                result.output = _with_rows(logits_of(output), rows)
+            return result
+        logits = _with_rows(logits_of(output), rows)
+        result = self._built_in[self.config.kind](logits, batch[TARGET])
+        result.output = logits
+        return result
+
+    def _own_loss(self, user: UserFunction, model: nn.Module, batch: dict[str, Any], rows: int) -> Losses:
+        outputs: list[Any] = []
+        wanted = "output" in self.extra
+        with model.register_forward_hook(lambda _, __, output: outputs.append(output)) if wanted else nullcontext():
+            result = user.of_batch(model, Watched(batch, self.read), rows)
+        if wanted and result.output is None:
+            if len(outputs) != (rows if user.per_sample else 1):
+                raise Refusal("output.extra=[output] needs a task.loss that calls the model once, or returns Losses.")
+            result.output = torch.cat([_with_rows(logits_of(output), rows // len(outputs)) for output in outputs])
+        return result
+
+
+def _with_rows(output: Tensor, rows: int) -> Tensor:
+    """Puts back the axis of samples, which `squeeze()` takes from a batch of one and `view(-1, C)` merges away."""
+    if output.shape[:1] == (rows,):
+        return output
+    if rows == 1:
+        return output[None]
+    if output.ndim == 2 and len(output) % rows == 0:
+        return output.view(rows, -1, output.shape[1])
+    raise ValueError(f"for {rows} samples the model returns shape {list(output.shape)}, which has no row for each")

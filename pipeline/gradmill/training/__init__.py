@@ -1,0 +1,1 @@
+"""Records per-sample gradients while a model trains."""
