@@ -25,11 +25,12 @@ def check(job: ExtractJob) -> None:
     from gradmill.engine.checks.finite_differences import compare
     from gradmill.engine.layout import Layout
     from gradmill.tasks.config import data_needs
-    from gradmill.tasks.task import build_task
+    from gradmill.tasks.models.loading import load
+    from gradmill.tasks.task import Task
 
     source = open_source(job.data, data_needs(job.model, job.task))
     source.files()
-    task = build_task(job.model, job.task, job.data, source.describe(None), extra=[], device="cpu")
+    task = Task(load(job.model, job.task), job.task, job.data, source.describe())
     layout = Layout.select(task.model, job.gradient.patterns, job.gradient.exclude, job.gradient.last)
     task.check(source.head())
     batch = _usable_samples(source, task)

@@ -100,7 +100,7 @@ def extractions(job: ValueJob) -> tuple[ExtractJob, ExtractJob | None]:
     if not job.output.overwrite and (stored := Manifest.load(Folder(join(root, "query")))):
         query = _with_classes(query, stored.facts)
     else:
-        query = _with_classes(query, open_source(job.data, needs).describe())
+        query = _with_classes(query, open_source(job.data, needs).describe().to_json())
         open_source(query, needs).describe()
     return train, _extraction(job, query, "query", [])
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BASE = {"errors", "status", "spec", "targets", "uris"}
+BASE = {"errors", "status", "schemas", "spec", "targets", "uris"}
 PIPELINE = BASE | {"engine", "data", "store", "tasks", "extraction", "valuation", "training"}
 # Each part of gradmill, and the other parts that it may import.
 ALLOWED = {
     "__init__": PIPELINE,
     "errors": set(),
     "status": set(),
+    "schemas": set(),
     "spec": {"errors"},
     "targets": {"errors"},
     "uris": {"errors"},

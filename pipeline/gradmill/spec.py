@@ -59,6 +59,7 @@ class GradientSpec:
     params: Any = None  # names, globs, modules or tensors; by default the trainable parameters
     exclude: Any = ()
     last: int | None = None  # instead of `params`: the last layers that own parameters
+    names: tuple[str, ...] = ()  # what a stored run calls the selected parameters, since a sketch depends on names
 
     @classmethod
     def of(cls, form: str | None, sketch: Sketch | None = None, **selection: Any) -> Self:

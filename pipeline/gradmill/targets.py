@@ -1,7 +1,9 @@
 """Finds and calls the user's own code by its dotted name, as Hydra's `instantiate` does, without Hydra."""
 
+import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -10,10 +12,13 @@ from typing import Any
 from gradmill.errors import GradmillError, Refusal, suggest
 
 _EXTRAS = {"PIL": "images", "transformers": "hf", "peft": "hf"}
+LIVE = "<a Python object>"  # what a manifest records in place of an object that was given from Python
 
 
-def locate(name: str) -> Any:
-    """The object called `package.module.attribute`; a colon may stand for a dot."""
+def locate(name: Any) -> Any:
+    """The object called `package.module.attribute`; a colon may stand for a dot. A function stands for itself."""
+    if callable(name):
+        return name
     parts = str(name).replace(":", ".").split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise Refusal(f"{name!r} is not a dotted name such as my_module.my_function.")
@@ -32,9 +37,9 @@ def locate(name: str) -> Any:
     return found
 
 
-def instantiate(spec: Mapping[str, Any] | str) -> Any:
+def instantiate(spec: Any) -> Any:
     """Calls `_target_` with `_args_` and the other keys, which may be targets too. `_partial_` defers the call."""
-    if isinstance(spec, str):
+    if not isinstance(spec, Mapping):
         spec = {"_target_": spec}
     if "_target_" not in spec:
         raise Refusal(f"{dict(spec)} has no _target_ key to name the class or function to call.")
@@ -42,10 +47,10 @@ def instantiate(spec: Mapping[str, Any] | str) -> Any:
     target = locate(name)
     if not callable(target):
         raise Refusal(f"{name} is a {type(target).__name__}, and _target_ must be a class or a function.")
-    build = _built if spec.get("_recursive_", True) else lambda value: value
-    args = [build(value) for value in spec.get("_args_", ())]
+    convert = _argument if spec.get("_recursive_", True) else lambda value: value
+    args = [convert(value) for value in spec.get("_args_", ())]
     reserved = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
-    kwargs = {key: build(value) for key, value in spec.items() if key not in reserved}
+    kwargs = {key: convert(value) for key, value in spec.items() if key not in reserved}
     if spec.get("_partial_"):
         return partial(target, *args, **kwargs)
     try:
@@ -54,6 +59,29 @@ def instantiate(spec: Mapping[str, Any] | str) -> Any:
         raise
     except Exception as error:
         raise Refusal(f"Calling {name} failed: {explain(error)}") from error
+
+
+def built(spec: Any, is_product: Callable[[Any], bool]) -> Any:
+    """What a `build` key gives. From Python it may be the product itself, or a function that makes it."""
+    if isinstance(spec, str | Mapping) or (callable(spec) and (isinstance(spec, type) or not is_product(spec))):
+        return instantiate(spec)
+    return spec
+
+
+def as_json(value: Any) -> Any:
+    """A config as plain data. Live objects become LIVE, since they are known by what they compute alone."""
+    if is_dataclass(value) and type(value).__module__.startswith("gradmill."):
+        given = {field.name: getattr(value, field.name) for field in fields(value)}
+        if not isinstance(given.get("build"), str | Mapping | None):  # a dataset may be a plain list
+            given["build"] = LIVE
+        return as_json(given)
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if isinstance(value, str | int | float | None) else LIVE
 
 
 def require(module: str, purpose: str) -> Any:
@@ -82,10 +110,10 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"
 
 
-def _built(value: Any) -> Any:
+def _argument(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return instantiate(value) if "_target_" in value else {key: _built(item) for key, item in value.items()}
-    return [_built(item) for item in value] if isinstance(value, list) else value
+        return instantiate(value) if "_target_" in value else {key: _argument(item) for key, item in value.items()}
+    return [_argument(item) for item in value] if isinstance(value, list) else value
 
 
 def _import(module: str, wanted: str) -> ModuleType | None:

@@ -4,6 +4,7 @@ import json
 
 from gradmill.data.columns.numbers import to_numbers
 from gradmill.data.config import DataConfig, Needs
+from gradmill.data.facts import Facts
 from gradmill.data.rows import cells
 from gradmill.data.shards import Shard
 from gradmill.data.sources import open_source
@@ -18,7 +19,7 @@ def driver(path, needs=None, **keys):
 def samples(path, numbers=(), shard_rows=2, needs=None, order=iter, **keys):
     """One dict for each row, or its problem. The columns in `numbers` are converted."""
     source = driver(path, needs, **keys)
-    worker = open_source(source.config, facts=json.loads(json.dumps(source.describe())))
+    worker = open_source(source.config, facts=Facts.from_json(json.loads(json.dumps(source.describe().to_json()))))
     found = []
     for shard in order(source.plan(shard_rows)):
         for rows in worker.read(Shard.from_json(json.loads(json.dumps(shard.to_json()))), 100):

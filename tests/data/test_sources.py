@@ -27,7 +27,7 @@ def test_adding_a_file_changes_no_id_shard_or_class(tmp_path):
     saved(tmp_path, "", "c.csv")
     after = driver(tmp_path, LABELLED)
     after.files(before.files())
-    assert after.describe(facts)["classes"] == ["cat", "dog", "ant"]
+    assert after.describe(facts).classes == ["cat", "dog", "ant"]
     assert after.plan(2)[1:] == after.plan(2, ["b.csv"]) == shards
     assert [row["id"] for row in samples(tmp_path, needs=LABELLED)] == ["a.csv:0", "b.csv:0", "b.csv:1", "b.csv:2"]
     assert after.fetch(["b.csv:2", "gone:0"]) == {"b.csv:2": 3}
@@ -95,7 +95,7 @@ def test_a_later_file_cannot_change_a_columns_type(tmp_path):
     saved(tmp_path, "x,n\n1,1\n", "a.csv")
     facts = driver(tmp_path, input="x", keep=["n"]).describe()
     saved(tmp_path, "x,n\n1,\n", "b.csv")
-    assert driver(tmp_path, input="x", keep=["n"]).describe(facts)["schema"] == facts["schema"]
+    assert driver(tmp_path, input="x", keep=["n"]).describe(facts).schema == facts.schema
     saved(tmp_path, "x,n\n1,many\n", "c.csv")
     with pytest.raises(Refusal, match="stores n as int64"):
         driver(tmp_path, input="x", keep=["n"]).describe(facts)
@@ -115,8 +115,8 @@ def test_the_check_for_repeats_holds_little_in_memory(monkeypatch):
 
 def test_columns_by_pattern_and_by_default(tmp_path):
     path = saved(tmp_path, "label,p2,p10,other\n1,2,3,4\n")
-    assert driver(path, LABELLED, input="p*").describe()["input"] == ["p2", "p10"]
-    assert driver(path, LABELLED, input="*").describe()["input"] == ["p2", "p10", "other"]
+    assert driver(path, LABELLED, input="p*").describe().input == ["p2", "p10"]
+    assert driver(path, LABELLED, input="*").describe().input == ["p2", "p10", "other"]
     np.testing.assert_array_equal(driver(path, LABELLED, input="p*", shape=[2, 1]).fetch([0])[0], [[2], [3]])
     with pytest.raises(Refusal, match=r"data.input is not set.*p2, p10, other"):
         driver(path, LABELLED).describe()

@@ -10,7 +10,8 @@ from gradmill.data.config import DataConfig
 from gradmill.data.sources import open_source
 from gradmill.engine.engine import Engine
 from gradmill.tasks.config import ModelConfig, TaskConfig, data_needs
-from gradmill.tasks.task import build_task
+from gradmill.tasks.models.loading import load
+from gradmill.tasks.task import Task
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Job:
         driver = open_source(data, data_needs(model, task))
         self.facts, self.shards, self.extra = driver.describe(), driver.plan(1000), extra
         self.source = open_source(data, facts=self.facts)
-        self.task = build_task(model, task, data, self.facts, extra)
+        self.task = Task(load(model, task), task, data, self.facts, extra)
         self.task.check(driver.head())
         self.model = self.task.model
 

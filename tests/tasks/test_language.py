@@ -120,7 +120,7 @@ def test_text_classifiers(tmp_path, family, settings, batches):
     for row, text, label in zip(rows, TEXTS, labels):
         loss = job.model(torch.tensor([ids_of(text)]), labels=torch.tensor([int(label == "glad")])).loss
         assert_matches(row, job.model, loss, 1e-5)
-    assert (job.facts["classes"], len(job.batches), empty.status) == (["sad", "glad"], batches, "bad_input")
+    assert (job.facts.classes, len(job.batches), empty.status) == (["sad", "glad"], batches, "bad_input")
 
 
 def test_sentence_pairs(tmp_path):
@@ -164,9 +164,6 @@ def test_an_adapter_alone_names_its_model_and_is_what_is_selected(tmp_path, adap
     )
     for row, text in zip(job.run(), TEXTS):
         assert_own_loss(row, adapted.double().eval(), text, "- " + text.partition(" ")[2])
-    before = job.task.fingerprints()
-    job.model.peft_config["default"].task_type = "SEQ_CLS"
-    assert [key for key, value in job.task.fingerprints().items() if value != before[key]] == ["model code"]
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("bfloat16", 0.1), ("float16", 0.01)])

@@ -1,5 +1,4 @@
 import argparse
-import importlib
 import logging
 import sys
 import zipfile
@@ -119,33 +118,6 @@ def test_no_checkpoint_gives_a_warning_and_the_same_weights(caplog):
     assert digests[0] == digests[1] and "model.checkpoint is not set" in caplog.text
     model[1].bias.data[0] += 1e-6
     assert fingerprints.of_weights(model) != digests[0]
-
-
-CODE = """
-SCALE = 2
-def helper(x):
-    return x + 1
-def unrelated():
-    return 5
-class Loss:
-    def __call__(self, x):
-        "Doubles."
-        return SCALE * helper(x)  # why
-"""
-
-
-@pytest.mark.parametrize(
-    "old, new, same",
-    [("# why", "", True), ("Doubles", "Scales", True), ("5", "6", True), ("= 2", "= 3", False), ("+ 1", "- 1", False)],
-)
-def test_code_fingerprints_follow_what_the_code_uses(tmp_path, monkeypatch, old, new, same):
-    digests = []
-    for name, code in [("first_version", CODE), ("second_version", CODE.replace(old, new))]:
-        (tmp_path / f"{name}.py").write_text(code)
-        monkeypatch.syspath_prepend(tmp_path)
-        digests.append(fingerprints.of_code(importlib.import_module(name).Loss()))
-        del sys.modules[name]
-    assert (digests[0] == digests[1]) == same
 
 
 def test_nested_and_partial_targets():

@@ -3,12 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
+from gradmill.schemas import encode_schema
 from gradmill.store.folder import Folder
 from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest, Parameter
 from gradmill.store.parts import part_name
-from gradmill.store.rows import Rows, encode_schema, make_schema
+from gradmill.store.rows import Rows, make_schema
 from gradmill.store.writer import PartFormat, PartWriter
 
 

@@ -120,7 +120,7 @@ def test_users_text_stays_text_on_a_phone(tmp_path):
         kept={"<a>": [MARKUP] * 6},
         layout=[Parameter("<link>.weight", (6,), 0, 6)],
         config={"data": data},
-        facts=open_source(DataConfig(**data)).describe(),
+        facts=open_source(DataConfig(**data)).describe().to_json(),
     )
     score(run, run, output=tmp_path / "s", sum_by=["<a>"])
     page = browse(tmp_path / "s", width=380)

@@ -16,7 +16,7 @@ from gradmill.data.source import Source
 from gradmill.data.survey import Block
 from gradmill.errors import Refusal, RunFailed, is_resource_error
 from gradmill.status import Status
-from gradmill.targets import explain, instantiate
+from gradmill.targets import built, explain
 
 NAME = "data.build"
 _MOST_FINGERPRINTED = 20_000
@@ -32,7 +32,7 @@ class BuiltSource(Source):
         from torch.utils.data import DataLoader, IterableDataset
 
         with seeded():
-            dataset: Any = instantiate(self.config.build)
+            dataset: Any = built(self.config.build, is_product=lambda given: hasattr(given, "__len__"))
         if type(dataset).__name__ == "DataFrame":
             return dataset.to_dict("records") if hasattr(dataset, "iloc") else dataset.to_dicts()
         dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset

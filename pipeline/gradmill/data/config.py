@@ -13,14 +13,14 @@ FORMATS = ("parquet", "arrow", "csv", "tsv", "jsonl", "text", "npy", "npz", "ima
 @dataclass
 class DataConfig:
     path: str | None = None  # a file, folder, glob or URI; or:
-    build: Any = None  # a _target_ that returns a map-style dataset of tuples or dicts
+    build: Any = None  # a _target_ that returns a map-style dataset of tuples or dicts; in Python, also the dataset
     id: Any = None  # the column of unique ids
     input: Any = None  # a column; a list of columns, stacked; or a mapping from keyword arguments to either
     shape: list[int] | None = None  # reshapes each input, for example [1, 28, 28]
     target: Any = None  # a column or a list of columns
     classes: list[Any] | None = None  # class names, in the order of the model's outputs
     categories: dict[Any, Any] = field(default_factory=dict)  # input column -> its values, in the order of indices
-    transform: str | None = None  # the dotted name of a function from one sample's dict to another
+    transform: Any = None  # a function, or its dotted name, from one sample's dict to another
     max_length: int | None = None  # in tokens; by default the model's limit
     truncate: str = "end"  # what a longer sample loses: end | start; or none, which gives it a status
     add_eos: bool = False  # causal_lm: append the end-of-text token to each text or completion
@@ -40,7 +40,7 @@ class DataConfig:
     def validate(self) -> None:
         if (self.path is None) == (self.build is None):
             raise Refusal("Set either data.path (a file, folder, glob or URI) or data.build, and not both.")
-        if self.build is not None and not isinstance(self.build, str | Mapping):
+        if isinstance(self.build, int | float):
             raise Refusal("data.build must name what builds the dataset, as in {_target_: my_data.load}.")
         check_choice("data.on_change", self.on_change, ("refuse", "update"))
         check_choice("data.truncate", self.truncate, ("end", "start", "none"))

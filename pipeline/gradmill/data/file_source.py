@@ -16,6 +16,7 @@ from pyarrow.fs import FileSystem
 from gradmill import uris
 from gradmill.data.columns.names import match
 from gradmill.data.config import DataConfig, Needs
+from gradmill.data.facts import Facts
 from gradmill.data.files import DataFile, Listing, compression_of, fingerprints, format_of, list_files, locate_folder
 from gradmill.data.formats.csv_table import CsvTable
 from gradmill.data.formats.tables import ArrowTable, NpyTable, NpzTable, ParquetTable, Table, companions
@@ -49,7 +50,7 @@ class _Cursor:
 
 
 class FileSource(Source):
-    def __init__(self, config: DataConfig, needs: Needs, facts: dict[str, Any] | None) -> None:
+    def __init__(self, config: DataConfig, needs: Needs, facts: Facts | None) -> None:
         super().__init__(config, needs, facts)
         self._tables: dict[str, Table] = {}
         self._cursor: _Cursor | None = None
@@ -66,7 +67,7 @@ class FileSource(Source):
     @property
     def layout(self) -> str:
         if self._facts:
-            return str(self._facts["layout"])
+            return self._facts.layout
         return "images" if self._listing.images else "single" if self._listing.single else "tables"
 
     def _fingerprints(self, known: Mapping[str, str]) -> dict[str, str]:

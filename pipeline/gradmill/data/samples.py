@@ -12,6 +12,7 @@ import numpy as np
 from gradmill.data.columns import images
 from gradmill.data.columns.names import Sample
 from gradmill.data.columns.numbers import parse
+from gradmill.data.facts import Facts
 from gradmill.data.files import DataFile
 from gradmill.data.rows import WINDOW_BYTES, InputRows, cells, from_samples, size_of
 from gradmill.errors import is_resource_error
@@ -43,14 +44,14 @@ def seeded(value: int = 0) -> Iterator[None]:
 
 def prepared(
     rows: InputRows,
-    facts: dict[str, Any],
+    facts: Facts,
     transform: Callable[[dict[str, Any]], Any] | None,
     table: DataFile | None,
     empty_as_nan: bool,
 ) -> Iterator[InputRows]:
     """The rows with images decoded and the transform applied, a few at a time since both can swell them."""
     columns = {name: cells(column) for name, column in rows.columns.items()}
-    for name in columns.keys() & set(facts["spelled_numbers"] if transform else ()):
+    for name in columns.keys() & set(facts.spelled_numbers if transform else ()):
         columns[name] = list(map(_number_or_text, columns[name]))
     for name, column in columns.items() if transform and empty_as_nan else ():
         columns[name] = [np.nan if cell is None else cell for cell in column]
@@ -62,10 +63,10 @@ def prepared(
             while nbytes < WINDOW_BYTES // 4 and (row := start + len(samples)) < rows.count:
                 sample = {name: column[row] for name, column in columns.items()}
                 if row not in rows.problems:
-                    _decode(sample, facts["images"], table, rows, row)
+                    _decode(sample, facts.images, table, rows, row)
                 if transform and row not in rows.problems:
                     seed(zlib.crc32(str(ids[row]).encode()))
-                    sample = _transformed(sample, transform, facts["spelled_numbers"], rows, row)
+                    sample = _transformed(sample, transform, facts.spelled_numbers, rows, row)
                 samples.append({} if row in rows.problems else sample)
                 nbytes += size_of(samples[-1])
         block = rows[start : start + len(samples)]

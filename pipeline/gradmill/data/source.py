@@ -4,7 +4,6 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -16,19 +15,21 @@ from gradmill.data.columns.ids import conformed
 from gradmill.data.columns.names import match, named, require_columns, roles
 from gradmill.data.columns.numbers import to_numbers
 from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.facts import Facts
 from gradmill.data.files import DataFile
 from gradmill.data.rows import InputRows, cells, is_sequence, windows
 from gradmill.data.samples import prepared
 from gradmill.data.shards import Shard, Span
-from gradmill.data.survey import ID, Block, schema_of, survey
+from gradmill.data.survey import ID, Block, survey
 from gradmill.errors import Refusal
-from gradmill.targets import locate, require
+from gradmill.schemas import decode_schema
+from gradmill.targets import as_json, locate, require
 
 
 class Source(ABC):
     """The driver calls `files`, `describe` and `plan`. A worker is given the facts, and only calls `read`."""
 
-    def __init__(self, config: DataConfig, needs: Needs, facts: dict[str, Any] | None) -> None:
+    def __init__(self, config: DataConfig, needs: Needs, facts: Facts | None) -> None:
         self.config, self.needs, self._facts = config, needs, facts
         self._files: dict[str, str] | None = None
 
@@ -64,26 +65,26 @@ class Source(ABC):
         return self._files
 
     def count(self) -> int:
-        return int(self.facts["rows"])
+        return self.facts.rows
 
     def plan(self, shard_rows: int, files: Iterable[str] | None = None) -> list[Shard]:
         return list(self._plan(shard_rows, list(self.files() if files is None else files)))
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts:
         return self._facts or self.describe()
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return schema_of(self.facts)
+        return decode_schema(self.facts.schema)
 
-    def describe(self, previous: dict[str, Any] | None = None) -> dict[str, Any]:
+    def describe(self, previous: Facts | None = None) -> Facts:
         """Checks the data, and settles what workers must agree on. `previous` facts keep their types and classes."""
-        settings = {key: value for key, value in asdict(self.config).items() if key not in ("path", "on_change")}
+        settings = {key: value for key, value in as_json(self.config).items() if key not in ("path", "on_change")}
         asked = [self.needs.target, self.needs.classes, self.needs.indices, self.needs.text, self.needs.all_columns]
         state = json.dumps([settings, asked, self.files()], default=str)
         digest = hashlib.sha256(state.encode()).hexdigest()[:20]
-        self._facts = previous if previous and previous.get("digest") == digest else self._settle(previous, digest)
+        self._facts = previous if previous and previous.digest == digest else self._settle(previous, digest)
         self.__dict__.pop("schema", None)
         return self._facts
 
@@ -104,7 +105,7 @@ class Source(ABC):
                 break
             if not id_column and wanted.isdisjoint(self._default_ids(shard)):
                 continue
-            for rows in self._identified(shard, self.facts["columns"]):
+            for rows in self._identified(shard, self.facts.columns):
                 for row, sample_id in enumerate(rows.ids.to_pylist()):
                     if sample_id in wanted and (shown := self._preview(rows[row : row + 1], shard)) is not None:
                         found[sample_id] = shown
@@ -119,7 +120,7 @@ class Source(ABC):
         numbers = np.arange(span.start + start, span.start + start + count)
         return pa.array(numbers if self.layout == "single" else [f"{span.file}:{row}" for row in numbers.tolist()])
 
-    def _settle(self, previous: dict[str, Any] | None, digest: str) -> dict[str, Any]:
+    def _settle(self, previous: Facts | None, digest: str) -> Facts:
         config, needs = self.config, self.needs
         self._facts = None
         headers = self._headers()
@@ -142,17 +143,17 @@ class Source(ABC):
         label = label if needs.classes and label in columns else None
         for header in [(place, names, hint), *headers]:
             require_columns(columns_of([required, label]), header[1], header[0], header[2])
-        return {
-            "digest": digest,
-            "layout": self.layout,
-            "rows": sum(shard.rows for shard in self._plan(2**62, list(self.files()))),
-            "columns": columns,
-            "input": input_,
-            "target": target,
-            "images": self._image_columns(columns, columns_of(input_ or config.input)),
-            "spelled_numbers": self._spelled_numbers(columns) if config.transform else [],
+        return Facts(
+            digest=digest,
+            layout=self.layout,
+            rows=sum(shard.rows for shard in self._plan(2**62, list(self.files()))),
+            columns=columns,
+            input=input_,
+            target=target,
+            images=self._image_columns(columns, columns_of(input_ or config.input)),
+            spelled_numbers=self._spelled_numbers(columns) if config.transform else [],
             **survey(self._scan, config, needs, label, previous, self.layout),
-        }
+        )
 
     def _image_columns(self, columns: list[str], inputs: list[str]) -> list[str]:
         shard = next(self._plan(32, list(self.files())))
@@ -196,8 +197,8 @@ class Source(ABC):
             yield rows
 
     def _prepared(self, shard: Shard) -> Iterator[InputRows]:
-        for rows in self._identified(shard, self.facts["columns"]):
-            if self._transform or self.facts["images"]:
+        for rows in self._identified(shard, self.facts.columns):
+            if self._transform or self.facts.images:
                 yield from prepared(
                     rows, self.facts, self._transform, self._table_file(shard), self.config.empty_as_nan
                 )
@@ -207,13 +208,13 @@ class Source(ABC):
     def _preview(self, rows: InputRows, shard: Shard) -> Any:
         facts = self.facts
         aside = columns_of([self.config.id, self.config.target, self.config.keep])
-        names = [name for name in columns_of(facts["input"] or self.config.input) if name in rows.columns]
-        names = facts["images"] or names or [name for name in rows.columns if name not in aside]
+        names = [name for name in columns_of(facts.input or self.config.input) if name in rows.columns]
+        names = facts.images or names or [name for name in rows.columns if name not in aside]
         values = [cells(rows.columns[name])[0] for name in names]
         if rows.problems or not values:
             return None
         try:
-            if facts["images"] or images.is_image(values[0]):
+            if facts.images or images.is_image(values[0]):
                 return images.decode(values[0], self._table_file(shard))
         except ValueError:
             return None

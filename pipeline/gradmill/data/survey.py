@@ -1,6 +1,5 @@
 """One pass over the ids, labels and kept columns, which settles the facts that all workers share."""
 
-import base64
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +8,10 @@ import pyarrow as pa
 from gradmill.data.columns.ids import Repeats, conformed, id_type, typed, widened
 from gradmill.data.columns.labels import LabelSurvey
 from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows
 from gradmill.errors import Refusal
+from gradmill.schemas import decode_schema, encode_schema
 
 # Rows, a function that names each of them, and whether their cells are all text, as in a CSV file.
 Block = tuple[InputRows, Callable[[int], str], bool]
@@ -19,12 +20,8 @@ Scan = Callable[[list[str]], Iterator[Block]]
 ID = "sample_id"
 
 
-def schema_of(facts: dict[str, Any]) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(facts["schema"])))
-
-
 def survey(
-    scan: Scan, config: DataConfig, needs: Needs, label: str | None, previous: dict[str, Any] | None, layout: str
+    scan: Scan, config: DataConfig, needs: Needs, label: str | None, previous: Facts | None, layout: str
 ) -> dict[str, Any]:
     """`layout` is `single` for one file or a built dataset, `tables` or `images`."""
     id_column = None if config.id is None else str(config.id)
@@ -52,11 +49,11 @@ def survey(
     elif hashes := repeats.hashes():
         _refuse_repeats(scan, id_column, hashes)
     schema = pa.schema({name: pa.string() if kind == pa.null() else kind for name, kind in types.items()})
-    if previous and schema_of(previous).names == schema.names:
-        schema = _unchanged(schema_of(previous), schema, types)
-    earlier = previous.get("classes") if previous else None
+    if previous and decode_schema(previous.schema).names == schema.names:
+        schema = _unchanged(decode_schema(previous.schema), schema, types)
+    earlier = previous.classes if previous else None
     return {
-        "schema": base64.b64encode(schema.serialize()).decode(),
+        "schema": encode_schema(schema),
         **labels.settle(earlier, folders=layout == "images"),
     }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradmill.data.facts import Facts
 from gradmill.data.shards import Shard
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
@@ -14,13 +15,16 @@ from gradmill.extraction import identity, revision, sizes
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.previous import Previous
 from gradmill.extraction.trial import run_trial
+from gradmill.schemas import encode_schema
 from gradmill.spec import Sketch
 from gradmill.store.folder import Folder
 from gradmill.store.health import readable
 from gradmill.store.manifest import Manifest, Parameter
-from gradmill.store.rows import MAX_WIDTH, encode_schema, make_schema
+from gradmill.store.rows import MAX_WIDTH, make_schema
+from gradmill.tasks import fingerprints
 from gradmill.tasks.config import data_needs
-from gradmill.tasks.task import Task, build_task
+from gradmill.tasks.models.loading import load
+from gradmill.tasks.task import Task
 
 _S3_COPY_BYTES = 5 << 30  # the largest object that S3 renames in one request
 _SHOWN_PARAMETERS = 400
@@ -120,8 +124,8 @@ def plan(config: ExtractionConfig) -> Plan:
     source = open_source(config.data, data_needs(config.model, config.task))
     files = source.files(revision.known_files(previous.shards.values()))
     previous.check_files(files)
-    facts = source.describe(previous.manifest.facts if previous.manifest else None)
-    task = build_task(config.model, config.task, config.data, facts, extra=config.output.extra, device="cpu")
+    facts = source.describe(Facts.from_json(previous.manifest.facts) if previous.manifest else None)
+    task = Task(load(config.model, config.task), config.task, config.data, facts, config.output.extra)
     manifest = previous.continued(_describe(config, source, task), files)
 
     row_bytes = manifest.width * np.dtype(manifest.dtype).itemsize + sizes.SCALAR_BYTES
@@ -181,6 +185,6 @@ def _describe(config: ExtractionConfig, source: Source, task: Task) -> Manifest:
         schema=encode_schema(make_schema(id_column.type, output.dtype, gradient.form, output.extra, kept)),
         config=identity.recorded_config(config),
         settings=identity.settings_of(config),
-        fingerprints=task.fingerprints(),
-        facts=source.facts,
+        fingerprints={"weights": fingerprints.of_weights(task.model)},
+        facts=source.facts.to_json(),
     )

@@ -17,6 +17,7 @@ from gradmill.extraction.messages import Assignment, ShardResult, WorkerSpec, to
 from gradmill.extraction.plan import Plan, output_folder, parameter_notes, plan
 from gradmill.extraction.previous import allowed_errors, state_of
 from gradmill.extraction.worker import ShardWorker
+from gradmill.schemas import decode_schema
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.health import describe_statuses, failure_examples, readable
@@ -24,7 +25,6 @@ from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock, holder, locked_by
 from gradmill.store.manifest import MANIFEST, Manifest
 from gradmill.store.mean import mean_gradient
-from gradmill.store.rows import decode_schema
 from gradmill.store.writer import PartFormat
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 from torch import Tensor
 
+from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows
 from gradmill.data.sources import open_source
 from gradmill.errors import Refusal, RunFailed, is_out_of_memory
@@ -20,7 +21,9 @@ from gradmill.store.manifest import part_key
 from gradmill.store.parts import recover
 from gradmill.store.rows import OutputRows
 from gradmill.store.writer import PartWriter
-from gradmill.tasks.task import build_task
+from gradmill.tasks import fingerprints
+from gradmill.tasks.models.loading import load
+from gradmill.tasks.task import Task
 
 _FIRST_STEP = 16
 _OVERHEAD = 96 << 20  # a window of input, and a row group of the other columns
@@ -33,11 +36,16 @@ class ShardWorker:
         config = spec.config
         self._spec = spec
         self._folder = Folder(str(config.output.path))
-        self._source = open_source(config.data, facts=spec.facts)
-        task = build_task(
-            config.model, config.task, config.data, spec.facts, extra=config.output.extra, device=device, quiet=True
+        self._source = open_source(config.data, facts=Facts.from_json(spec.facts))
+        task = Task(
+            load(config.model, config.task, device, True),
+            config.task,
+            config.data,
+            self._source.facts,
+            config.output.extra,
+            True,
         )
-        if task.fingerprints()["weights"] != spec.weights:
+        if fingerprints.of_weights(task.model) != spec.weights:
             raise Refusal(
                 "A worker loaded other weights than the driver did. The checkpoint changed during the run, differs "
                 "between nodes, or model.build gives other weights each time."

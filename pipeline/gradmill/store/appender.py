@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gradmill.errors import Refusal
+from gradmill.schemas import decode_schema, encode_schema
 from gradmill.spec import GradientSpec
 from gradmill.store.config import OutputConfig
 from gradmill.store.folder import Folder
@@ -20,7 +21,7 @@ from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest, Parameter, part_key
 from gradmill.store.parts import part_name, position_of
 from gradmill.store.reader import Run
-from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS, OutputRows, decode_schema, encode_schema, make_schema
+from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS, OutputRows, make_schema
 from gradmill.store.writer import PartFormat, PartWriter
 from gradmill.uris import Location
 

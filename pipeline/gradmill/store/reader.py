@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gradmill.errors import Refusal, RunFailed, suggest
+from gradmill.schemas import decode_schema
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import MANIFEST, SUCCESS, Manifest, Parameter
 from gradmill.store.parquet import pages
 from gradmill.store.parts import Part
-from gradmill.store.rows import decode_schema
 from gradmill.uris import Location
 
 if TYPE_CHECKING:

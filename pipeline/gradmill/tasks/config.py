@@ -15,7 +15,7 @@ DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 @dataclass
 class ModelConfig:
-    build: Any = None  # a _target_ that returns an nn.Module; or:
+    build: Any = None  # a _target_ that returns an nn.Module; in Python, also the module; or:
     pretrained: str | None = None  # a Hugging Face name or folder
     adapter: str | None = None  # a PEFT adapter's name or folder
     checkpoint: str | None = None  # a state dict: .pt, .ckpt, .safetensors
@@ -31,7 +31,7 @@ class ModelConfig:
             raise Refusal("Set either model.build or model.pretrained, and not both.")
         if self.build is None and self.pretrained is None and self.adapter is None:
             raise Refusal("No model is set. Set model.build, as in {_target_: my_models.Net}, or model.pretrained.")
-        if self.build is not None and not isinstance(self.build, str | Mapping):
+        if self.build is not None and not (isinstance(self.build, str | Mapping) or callable(self.build)):
             raise Refusal("model.build must name what builds the model, as in {_target_: my_models.Net}.")
         if self.build is not None and self.options:
             raise Refusal("model.options is for model.pretrained. Put a built model's arguments beside its _target_.")
@@ -60,7 +60,8 @@ class TaskConfig:
             raise Refusal(f"task.margin is for classification, and task.kind is {self.kind}.")
 
 
-def data_needs(model: ModelConfig, task: TaskConfig) -> Needs:
+def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
+    """`model` is needed only to settle the classes, which a pretrained model may name."""
     return Needs(
         target=task.kind not in ("causal_lm", "custom"),
         classes=task.kind in ("classification", "multilabel", "custom"),
@@ -71,8 +72,8 @@ def data_needs(model: ModelConfig, task: TaskConfig) -> Needs:
     )
 
 
-def _model_classes(model: ModelConfig) -> list[str] | None:
-    if model.build is not None:
+def _model_classes(model: ModelConfig | None) -> list[str] | None:
+    if model is None or model.build is not None:
         return None
     from gradmill.tasks.models.pretrained import class_names  # imports torch, which a config must not
 

@@ -5,29 +5,26 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from gradmill.data.config import DataConfig
+from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows
-from gradmill.data.samples import seeded
 from gradmill.engine.results import Losses
 from gradmill.engine.state import eager
 from gradmill.errors import Refusal, is_resource_error, listed
 from gradmill.status import Status
-from gradmill.targets import explain, locate
-from gradmill.tasks import fingerprints, trial
+from gradmill.targets import explain
+from gradmill.tasks import trial
 from gradmill.tasks.batching.batch import TARGET, Batch, Fields, on_device
 from gradmill.tasks.batching.collation import Collator
 from gradmill.tasks.batching.grouping import groups
-from gradmill.tasks.config import ModelConfig, TaskConfig, data_needs
-from gradmill.tasks.losses.custom import UserFunction
+from gradmill.tasks.config import TaskConfig, data_needs
 from gradmill.tasks.losses.forward import takes
 from gradmill.tasks.losses.objective import Objective
-from gradmill.tasks.models.loading import load_model
-from gradmill.tasks.models.pretrained import load_processor
+from gradmill.tasks.models.loading import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -35,46 +32,24 @@ _CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 32768  # in a batch; the engine splits 
 _TRIAL_ROWS, _TRIAL_TOKENS = 4, 12
 
 
-def build_task(
-    model: ModelConfig,
-    task: TaskConfig,
-    data: DataConfig,
-    facts: dict[str, Any],
-    extra: Collection[str] = (),
-    device: str | torch.device = "cpu",
-    quiet: bool = False,
-) -> "Task":
-    """`facts` come from `Source.describe`, and `extra` is `output.extra`. A `quiet` task logs no warnings."""
-    model.validate()
-    task.validate()
-    return Task(model, task, data, facts, extra, torch.device(device), quiet)
-
-
 class Task:
+    """`facts` come from `Source.describe`, and `extra` is `output.extra`. A `quiet` task logs no warnings."""
+
     def __init__(
         self,
-        model: ModelConfig,
+        loaded: LoadedModel,
         config: TaskConfig,
         data: DataConfig,
-        facts: dict[str, Any],
-        extra: Collection[str],
-        device: torch.device,
-        quiet: bool,
+        facts: Facts,
+        extra: Collection[str] = (),
+        quiet: bool = False,
     ) -> None:
         self.config, self.data, self.facts, self.extra, self.quiet = config, data, facts, set(extra), quiet
-        self.device, self.dtype = device, getattr(torch, model.dtype)
+        self.model, self.processor, self.user = loaded.module, loaded.processor, loaded.user_function
+        self.device, self.dtype = loaded.device, loaded.dtype
         self.loss_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.user: UserFunction | None = None
-        if config.kind == "custom":
-            key = "criterion" if config.loss is None else "loss"
-            with seeded():
-                self.user = UserFunction(f"task.{key}", getattr(config, key), config.per_sample)
-            self.user.place(device, self.loss_dtype)
-        self.model = load_model(model, config.kind, quiet).to(device)
-        self.processor = load_processor(model, self.model)
-        self.collator = Collator(data, facts, config.kind, data_needs(model, config), self.model, self.processor)
+        self.collator = Collator(data, facts, config.kind, data_needs(None, config), self.model, self.processor)
         self.loss = Objective(config, self.user, self.collator, self.extra)
-        self._is_built = model.build is not None
         self._dtypes: dict[tuple[tuple[str, str], ...], trial.Dtypes] = {}
         self._has_run = self._may_pad = False
         self._failure: Exception | None = None
@@ -100,26 +75,12 @@ class Task:
         if self._failure is not None and not self._has_run:
             raise Refusal(f"The model or its loss fails on the first samples: {explain(self._failure)}")
         faults = [message for _, (status, message) in sorted(rows.problems.items()) if status != Status.NO_TARGET]
-        if len(faults) == rows.count >= min(self.facts["rows"], 16):
+        if len(faults) == rows.count >= min(self.facts.rows, 16):
             raise Refusal(f"None of the first {rows.count} samples can be used. In sample {rows.ids[0]}, {faults[0]}.")
         pair = next((batch.select_rows([0, 1]) for batch in batches if batch.row_count > 1), None)
         if pair is not None and self.user is not None:
             with _trying():
                 self.loss(self.model, pair)
-
-    def fingerprints(self) -> dict[str, str]:
-        found = {"weights": fingerprints.of_weights(self.model)}
-        if self._is_built:
-            found["model code"] = fingerprints.of_code(*dict.fromkeys(map(type, self.model.modules())))
-        else:
-            found["model code"] = fingerprints.of_settings(self.model)
-        if self.user is not None:
-            found["loss code"] = self.user.fingerprint
-        if self.data.transform:
-            found["transform code"] = fingerprints.of_code(locate(self.data.transform))
-        if self.processor is not None:
-            found["processor"] = fingerprints.of_processor(self.processor)
-        return found
 
     def _first_run(self, rows: InputRows) -> None:
         """Learns from the model what collation needs. If no sample runs, the next rows try again."""
@@ -200,8 +161,8 @@ class Task:
         return tuple((key, fields.kind(key, row)) for key in self._floats(fields))
 
     def _check_classes(self, outputs: int) -> None:
-        facts, classes = self.facts, self.facts["classes"]
-        for label, place in () if self.data.transform else facts["extreme_labels"]:
+        facts, classes = self.facts, self.facts.classes
+        for label, place in () if self.data.transform else facts.extreme_labels:
             if not 0 <= label < outputs:
                 raise Refusal(
                     f"The label {label} of {place} is outside the model's classes, 0 to {outputs - 1}. If labels are "
@@ -210,15 +171,15 @@ class Task:
         if classes is None:
             return
         fits = len(classes) == outputs or (outputs == 1 and len(classes) == 2)
-        if not fits and facts["class_rule"] == "data.classes":
+        if not fits and facts.class_rule == "data.classes":
             raise Refusal(f"data.classes lists {len(classes)} names, and the model has {outputs} outputs.")
         if not fits and len(classes) > outputs and not self.data.transform:
-            name, place = facts["rarest_label"]
+            name, place = facts.rarest_label
             raise Refusal(
                 f"The data has {len(classes)} class names, and the model {outputs} outputs. The rarest is {name!r}, "
                 f"in {place}. Mend the labels, or list the model's classes in data.classes."
             )
-        if not self.quiet and (not fits or facts["class_rule"].startswith("sorted")):
+        if not self.quiet and (not fits or facts.class_rule.startswith("sorted")):
             log.warning(
                 "The data names %d classes, and the model has %d outputs. They are numbered %s. "
                 "If the model was trained with another order, set data.classes.",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradmill.data.config import DataConfig
+from gradmill.data.facts import Facts
 from gradmill.data.shards import Shard
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
@@ -41,14 +42,14 @@ class Previews:
         if run is None or not ids:
             return
         try:
-            data, facts = _data_of(run, data), run.manifest.facts
+            data, facts = _data_of(run, data), Facts.from_json(run.manifest.facts)
             source = open_source(data, facts=facts)
             _check_unchanged(run, source)
             self.by_id = {id: preview(found) for id, found in source.fetch(ids).items()}
-            target = facts.get("target") or (data.target if data.target in facts["columns"] else None)
+            target = facts.target or (data.target if data.target in facts.columns else None)
             if target and target not in self.kept:
                 # The same source, with the target in the input's place.
-                source = open_source(replace(data, shape=None), facts=facts | {"input": target, "images": []})
+                source = open_source(replace(data, shape=None), facts=replace(facts, input=target, images=[]))
                 self.targets = {id: _as_text(found) for id, found in source.fetch(ids).items()}
         except Exception as error:
             self.notice = redact(f"The samples of {run.folder} are shown by id alone: {error}")

@@ -60,5 +60,6 @@ class SketchReducer(Reducer):
         key = index, self.layout.dtype, self.layout.device
         if key not in self._projections:
             entry = self.layout[index]
-            self._projections[key] = Projection(self.spec.sketch, entry.name, entry.shape, *key[1:])
+            name = self.spec.names[index] if self.spec.names else entry.name
+            self._projections[key] = Projection(self.spec.sketch, name, entry.shape, *key[1:])
         return self._projections[key]

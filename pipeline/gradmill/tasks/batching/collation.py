@@ -8,6 +8,7 @@ from torch import nn
 
 from gradmill.data.columns.names import match, require_columns, roles
 from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows, Problem, cells
 from gradmill.status import Status
 from gradmill.tasks.batching.batch import TARGET, Fields
@@ -19,12 +20,12 @@ from gradmill.tasks.models.pretrained import is_tokenizer
 
 class Collator:
     def __init__(
-        self, config: DataConfig, facts: dict[str, Any], kind: str, needs: Needs, model: nn.Module, processor: Any
+        self, config: DataConfig, facts: Facts, kind: str, needs: Needs, model: nn.Module, processor: Any
     ) -> None:
         self.config, self.kind, self.needs = config, kind, needs
-        self.input, self.target = facts["input"], facts["target"]
+        self.input, self.target = facts.input, facts.target
         tokenizer = processor if is_tokenizer(processor) else None
-        self.features = Features(config, facts["classes"], model, None if tokenizer else processor)
+        self.features = Features(config, facts.classes, model, None if tokenizer else processor)
         reads_tokens = tokenizer is not None or getattr(model, "main_input_name", None) == "input_ids"
         # The user's own loss gets columns as they are, unless the config names one as the text.
         raw = needs.all_columns and (tokenizer is None or config.input is None or isinstance(config.input, Mapping))

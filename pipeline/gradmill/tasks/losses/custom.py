@@ -12,7 +12,6 @@ from gradmill.data.columns.names import Sample
 from gradmill.engine.results import Losses
 from gradmill.errors import Refusal
 from gradmill.targets import instantiate, locate
-from gradmill.tasks import fingerprints
 from gradmill.tasks.losses.forward import widened
 
 
@@ -21,15 +20,12 @@ class UserFunction:
 
     def __init__(self, key: str, spec: Any, per_sample: bool) -> None:
         self.key, self.per_sample = key, per_sample
-        self.code = instantiate(spec) if isinstance(spec, Mapping) else locate(spec)
-        self.function: Callable[..., Any] = self.code
-        if inspect.isclass(self.code) and issubclass(self.code, torch.autograd.Function):
-            self.function = self.code.apply
-        elif inspect.isclass(self.code):
+        code = instantiate(spec) if isinstance(spec, Mapping) else locate(spec)
+        self.function: Callable[..., Any] = code
+        if inspect.isclass(code) and issubclass(code, torch.autograd.Function):
+            self.function = code.apply
+        elif inspect.isclass(code):
             self.function = instantiate(spec)
-        elif isinstance(owner := getattr(self.code, "__self__", None), type):
-            self.code = owner  # `MyFunction.apply`
-        self.fingerprint = fingerprints.of_code(self.code)  # before any call changes its state
         if not callable(self.function):
             raise Refusal(f"{key} must name a function or a module, and {spec} is a {type(self.function).__name__}.")
 
