@@ -1,5 +1,6 @@
 """The errors that users are meant to read. Each message names the cause and the cure."""
 
+import re
 import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -17,6 +18,13 @@ _OUT_OF_MEMORY = (
     "could not execute a primitive",
     "could not create a memory",
 )
+_OUTAGE = re.compile(
+    r"\b(HTTP|status|error|code)\D{0,12}\b(429|50[0234])\b|\b(429|50[0234])\b.{0,3}(Server Error|Service Unav|Too Many)"
+    r"|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|NETWORK_CONNECTION|REQUEST_TIMEOUT|THROTTLING",
+    re.IGNORECASE,
+)
+# The errors of httpx, requests, aiohttp and botocore for a lost connection, which do not derive from Python's.
+_LOST_CONNECTION = {"TransportError", "ConnectionError", "Timeout", "ClientConnectionError", "HTTPClientError"}
 
 
 class GradmillError(Exception):
@@ -33,6 +41,10 @@ class Refusal(GradmillError, ValueError):
 
 class RunFailed(GradmillError, RuntimeError):
     """Work stopped part-way. What is stored is intact, and the same command resumes."""
+
+
+class Outage(RunFailed):
+    """A request to a store or a hub failed. Another attempt may succeed, so a job tries again."""
 
 
 class RunLocked(GradmillError, RuntimeError):
@@ -61,9 +73,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | OSError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Whether the error, or one that caused it, is a lost connection or a server that is busy or down."""
+    if error is None:
+        return False
+    if isinstance(error, Outage | ConnectionError | TimeoutError):
+        return True
+    if not _LOST_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+        return True
+    code = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    if code in (429, 500, 502, 503, 504):
+        return True
+    # Arrow gives a server's answer only as text.
+    return (isinstance(error, OSError) and bool(_OUTAGE.search(str(error)))) or is_outage(error.__cause__)
+
+
 def is_resource_error(error: BaseException) -> bool:
     """Whether the machine or the network failed rather than the sample, so that trying again may work."""
-    return is_out_of_memory(error) or isinstance(error, ConnectionError | TimeoutError)
+    return is_out_of_memory(error) or is_outage(error)
 
 
 def listed(names: Iterable[str], most: int = 5) -> str:

@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from gradmill.errors import GradmillError, Refusal, suggest
+from gradmill.errors import GradmillError, Outage, Refusal, is_outage, suggest
 
 _EXTRAS = {"PIL": "images", "transformers": "hf", "peft": "hf"}
 LIVE = "<a Python object>"  # what a manifest records in place of an object that was given from Python
@@ -58,7 +58,8 @@ def instantiate(spec: Any) -> Any:
     except (GradmillError, MemoryError):
         raise
     except Exception as error:
-        raise Refusal(f"Calling {name} failed: {explain(error)}") from error
+        kind = Outage if is_outage(error) else Refusal
+        raise kind(f"Calling {getattr(name, '__name__', name)} failed: {explain(error)}") from error
 
 
 def built(spec: Any, is_product: Callable[[Any], bool]) -> Any:

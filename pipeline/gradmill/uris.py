@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from gradmill.errors import Refusal
+from gradmill.errors import Outage, Refusal, is_outage
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
@@ -56,7 +56,7 @@ def resolve(location: Location) -> "tuple[FileSystem, str]":
         filesystem, path = _open_arrow(text) if scheme in _ARROW_SCHEMES else _open_fsspec(text)
     except (ValueError, OSError, ImportError, NotImplementedError) as error:
         # The cause is dropped because its text may quote the URI whole.
-        raise Refusal(redact(f"Cannot open {text}: {error}")) from None
+        raise (Outage if is_outage(error) else Refusal)(redact(f"Cannot open {text}: {error}")) from None
     return filesystem, path.rstrip("/")
 
 
