@@ -88,6 +88,7 @@ class Needs:
     indices: bool = False  # numbers in the target are class indices
     text: bool = False  # cells are text, even those that look like numbers
     all_columns: bool = False  # the user's own loss may read any column
+    optional: tuple[str, ...] = ()  # columns that are read if the data has them
     model_classes: Callable[[], list[str] | None] = lambda: None  # the names that a pretrained model gives its outputs
 
 

@@ -14,6 +14,7 @@ from gradmill.data.columns import images
 from gradmill.data.columns.ids import conformed
 from gradmill.data.columns.names import match, named, require_columns, roles
 from gradmill.data.columns.numbers import to_numbers
+from gradmill.data.columns.optional import with_optional
 from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.files import DataFile
@@ -82,7 +83,7 @@ class Source(ABC):
         """Checks the data, and settles what workers must agree on. `previous` facts keep their types and classes."""
         settings = {key: value for key, value in as_json(self.config).items() if key not in ("path", "on_change")}
         asked = [self.needs.target, self.needs.classes, self.needs.indices, self.needs.text, self.needs.all_columns]
-        state = json.dumps([settings, asked, self.files()], default=str)
+        state = json.dumps([settings, asked, self.files(), *self.needs.optional], default=str)
         digest = hashlib.sha256(state.encode()).hexdigest()[:20]
         self._facts = previous if previous and previous.digest == digest else self._settle(previous, digest)
         self.__dict__.pop("schema", None)
@@ -143,6 +144,7 @@ class Source(ABC):
         label = label if needs.classes and label in columns else None
         for header in [(place, names, hint), *headers]:
             require_columns(columns_of([required, label]), header[1], header[0], header[2])
+        columns = with_optional(columns, needs, input_, (names for _, names, _ in self._headers()))
         return Facts(
             digest=digest,
             layout=self.layout,

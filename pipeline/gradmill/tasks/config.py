@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,19 @@ from gradmill.errors import Refusal
 KINDS = ("classification", "multilabel", "regression", "causal_lm", "seq2seq", "custom")
 LANGUAGE_KINDS = ("causal_lm", "seq2seq")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+# Columns that change a model's loss, and so are read whenever the data has them.
+CHAT_COLUMNS = ("tools", "documents", "chat_template_kwargs")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+TOKEN_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "seq_lengths", "labels", *LOSS_MASKS)
+UNSUPPORTED_COLUMNS = (
+    "shift_labels",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+    "global_attention_mask",
+    "bbox",
+    "pixel_values",
+)
 
 
 @dataclass
@@ -47,6 +61,7 @@ class TaskConfig:
     per_sample: bool = False  # the criterion returns one number, so call it on each sample in turn
     loss: Any = None  # custom, with full control: loss(model, batch) -> one loss per sample
     margin: bool = False  # classification: the loss is TRAK's negative margin, log((1 - p) / p)
+    chat_date: str | None = None  # the date for a chat template that writes today's; by default 2025-01-01
 
     def validate(self) -> None:
         check_choice("task.kind", self.kind, KINDS)
@@ -58,16 +73,23 @@ class TaskConfig:
             raise Refusal(f"task.{key} is set, but task.kind is {self.kind}, which has its own loss. Set it to custom.")
         if self.margin and self.kind != "classification":
             raise Refusal(f"task.margin is for classification, and task.kind is {self.kind}.")
+        try:
+            datetime.fromisoformat(self.chat_date or "2025-01-01")
+        except (ValueError, TypeError):
+            raise Refusal(f"task.chat_date is {self.chat_date!r}, and must be text such as 2025-01-01.") from None
 
 
 def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
     """`model` is needed only to settle the classes, which a pretrained model may name."""
+    is_transformer = model is not None and (model.build is None or hasattr(model.build, "main_input_name"))
+    reads_tokens = task.kind in LANGUAGE_KINDS or is_transformer or bool(model and model.processor)
     return Needs(
         target=task.kind not in ("causal_lm", "custom"),
         classes=task.kind in ("classification", "multilabel", "custom"),
         indices=task.kind == "classification",
         text=task.kind in LANGUAGE_KINDS,
         all_columns=task.loss is not None,
+        optional=("input_ids", *CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS) if reads_tokens else (),
         model_classes=partial(_model_classes, model),
     )
 
@@ -75,6 +97,6 @@ def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
 def _model_classes(model: ModelConfig | None) -> list[str] | None:
     if model is None or model.build is not None:
         return None
-    from gradmill.tasks.models.pretrained import class_names  # imports torch, which a config must not
+    from gradmill.tasks.models.pretrained import Pretrained  # imports torch, which a config must not
 
-    return class_names(model)
+    return Pretrained(model).class_names

@@ -1,65 +1,178 @@
-"""What only running the model on a sample can tell: the types that it takes, and whether padding changes it."""
+"""What only running the model on a sample can tell: the types and indices that it takes, and whether it may be padded.
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import combinations
+Every index is checked on the host first, so that a trial which fails leaves a GPU usable.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from gradmill.data.rows import InputRows
 from gradmill.engine.results import Losses
-from gradmill.tasks.batching.batch import Fields
+from gradmill.engine.state import eager
+from gradmill.errors import Refusal, is_out_of_memory, is_outage
+from gradmill.spec import IGNORED
+from gradmill.targets import explain
+from gradmill.tasks import dtypes
+from gradmill.tasks.batching.batch import LABELS, Batch, Fields, on_device
+from gradmill.tasks.batching.bounds import Bound, IndexRange
+from gradmill.tasks.dtypes import Dtypes
+from gradmill.tasks.losses.lookups import CheckedLookups
+from gradmill.tasks.losses.objective import Objective
+from gradmill.tasks.models.loading import LoadedModel
 
-Run = Callable[[Mapping[str, Any]], Losses]
-Dtypes = dict[str, torch.dtype]
+log = logging.getLogger(__name__)
 
+_ROWS = 4  # that may fail before the trial is given up
+_PADDING = 5
 _PADDING_TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
 
 
-def dtype_choices(fields: Fields, row: int, floats: Dtypes, last: list[str]) -> Iterator[Dtypes]:
-    """Types as stored first. Then integers as floats, since a file does not say whether they count or index."""
-    stored = {key: floats[key] for key in floats if fields.kind(key, row) == "f"}
-    yield stored
-    integers = [key for key in floats if fields.kind(key, row) == "i"]
-    if len(integers) <= 4:
-        subsets = [keys for size in range(len(integers)) for keys in combinations(integers, size + 1)]
-    else:
-        but_one = [*last, *integers[-1:], *integers[:1]]
-        subsets = [*(tuple(key for key in integers if key != kept) for kept in but_one), tuple(integers)]
-    for keys in subsets:
-        yield stored | {key: floats[key] for key in keys}
-    for key in list(stored)[:4]:  # pandas saves a column of integers as floats once it has a gap
-        if all(is_whole(value) for value in fields.values[key]):
-            yield {other: dtype for other, dtype in stored.items() if other != key}
+@dataclass
+class Success:
+    row: int
+    dtypes: Dtypes
+    losses: Losses
 
 
-def is_whole(value: np.ndarray) -> bool:
-    return bool(((value == np.floor(value)) | np.isnan(value)).all())
+class Trials:
+    def __init__(self, loaded: LoadedModel, loss: Objective) -> None:
+        self.loaded, self.loss = loaded, loss
+        self.bounds: tuple[Bound, ...] = ()  # replaced and never changed, since another thread reads it
+        self.failure: Exception | None = None  # of the first sample that could not be computed
+        self._dtypes: dict[tuple[Any, ...], Dtypes] = {}
 
+    def first_success(self, fields: Fields, rows: InputRows, order: list[int]) -> Success | None:
+        """The first sample, and the types, with which the loss can be computed. Rows out of bounds get a status."""
+        failed = 0
+        for row in order:
+            if row in rows.problems:
+                continue
+            try:
+                success, failure = self._attempt(fields, row)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                return None  # the engine names a sample that is too large
+            for bound in self.bounds:
+                bound.enforce(fields, rows)
+            if success is not None:
+                self._dtypes[self._signature(fields, row)] = success.dtypes
+                return success
+            self.failure = self.failure or failure
+            failed += row not in rows.problems
+            if failed == _ROWS:
+                break
+        return None
 
-def are_probabilities(output: Tensor) -> bool:
-    return output.ndim == 2 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-4).all())
+    def has_tried(self, fields: Fields, row: int) -> bool:
+        return self._signature(fields, row) in self._dtypes
 
+    def dtypes_for(self, fields: Fields, row: int) -> Dtypes:
+        """Those that worked for fields of these kinds, or else the stored ones."""
+        stored = next(dtypes.choices(fields, row, self._floats(fields), []))
+        return self._dtypes.get(self._signature(fields, row), stored)
 
-def check_backward(losses: Losses, model: nn.Module) -> None:
-    """Some losses take an integer target in their forward pass, and raise only in the backward pass."""
-    last = [parameter for parameter in model.parameters() if parameter.requires_grad][-1:]
-    if last and losses.per_sample.requires_grad:
-        try:
+    def find_head(self, fields: Fields, row: int) -> None:
+        if (language := self.loss.language) is None:
+            return
+        batch = on_device(fields.batch([row], {}), self.loaded.device, copy=True)
+        with trying():
+            language.find_head(self.loaded.module, batch)
+        if language.head is not None:
+            allowed = IndexRange("token id", len(language.head.linear.weight), ignored=IGNORED)
+            self._learn([Bound(key, allowed) for key in fields.padding if key.endswith(LABELS)])
+
+    def ignores_padding(self, fields: Fields, success: Success, limit: int | None) -> bool:
+        """A sample with no room for padding is shortened first, so that the model sees no new position."""
+        sample = Fields({key: [values[success.row]] for key, values in fields.values.items()}, fields.padding)
+        keys = sample.token_keys(0)
+        if limit is None or max(len(sample.values[key][0]) for key in keys) + _PADDING <= limit:
+            with trying():
+                return self._is_unchanged(sample, success.dtypes, _PADDING)
+        padding = min(_PADDING, len(sample.values["input_ids"][0]) // 2)
+        for key in keys:
+            tokens = sample.values[key][0]
+            sample.values[key] = [tokens[min(padding, len(tokens) - 1) :]]
+        with trying():
+            return padding > 0 and self._is_unchanged(sample, success.dtypes, padding)
+        return False
+
+    def losses(self, batch: Batch) -> Losses:
+        """The batch is copied, since a model may change its input in place."""
+        return self.loss(self.loaded.module, on_device(batch, self.loaded.device, copy=True))
+
+    def _attempt(self, fields: Fields, row: int) -> tuple[Success | None, Exception | None]:
+        """Tries each choice of types. If all fail, the one that got furthest has the error that says most."""
+        forward_only: Success | None = None
+        failures: list[tuple[int, int, Exception]] = []
+        for choice in dtypes.choices(fields, row, self._floats(fields), self.loss.collator.target_keys()):
+            batch = on_device(fields.batch([row], choice), self.loaded.device, copy=True)
+            lookups = CheckedLookups(batch)
+            success = None
+            try:
+                with torch.set_grad_enabled(self.loss.user is not None), eager():
+                    with lookups:
+                        success = Success(row, choice, self.loss(self.loaded.module, batch))
+                    self._differentiate(success.losses)
+                return success, None
+            except Exception as error:
+                if _must_propagate(error) or is_out_of_memory(error):
+                    raise
+                forward_only = forward_only or success
+                failures.append((lookups.steps, len(choice), error))
+            finally:
+                self._learn(lookups.bounds)
+        return forward_only, max(failures, key=lambda failure: failure[:2])[2]
+
+    def _differentiate(self, losses: Losses) -> None:
+        """Some losses take an integer target in their forward pass, and raise only in the backward pass."""
+        last = [parameter for parameter in self.loaded.module.parameters() if parameter.requires_grad][-1:]
+        if last and losses.per_sample.requires_grad:
             torch.autograd.grad(losses.per_sample.sum(), last, allow_unused=True)
-        except RuntimeError as error:
-            if "dtype" in str(error):
-                raise
+
+    def _is_unchanged(self, sample: Fields, choice: Dtypes, padding: int) -> bool:
+        alone, padded = (self._evidence(self.losses(sample.batch([0], choice, extra))) for extra in (0, padding))
+        tolerance = _PADDING_TOLERANCE.get(self.loaded.dtype, 0.05)
+        is_comparable = alone.numel() > 0 and alone.shape == padded.shape
+        return is_comparable and bool((alone - padded).norm() <= tolerance * alone.norm())
+
+    def _evidence(self, losses: Losses) -> Tensor:
+        if losses.tokens is not None and "output" not in self.loss.extra:
+            return losses.tokens if losses.token_mask is None else losses.tokens[losses.token_mask]
+        return losses.per_sample if losses.output is None else losses.output
+
+    def _learn(self, bounds: list[Bound]) -> None:
+        if new := [bound for bound in dict.fromkeys(bounds) if bound not in self.bounds]:
+            self.bounds = (*self.bounds, *new)
+
+    def _floats(self, fields: Fields) -> Dtypes:
+        """The type that each field has if it is a float. Targets are not rounded to half precision."""
+        targets, dtype = self.loss.collator.target_keys(), self.loaded.dtype
+        keys = (key for key in fields.values if key not in fields.padding)
+        return {key: torch.promote_types(dtype, torch.float32) if key in targets else dtype for key in keys}
+
+    def _signature(self, fields: Fields, row: int) -> tuple[Any, ...]:
+        return tuple((key, fields.kind(key, row)) for key in self._floats(fields)) + tuple(sorted(fields.padding))
 
 
-def ignores_padding(run: Run, fields: Fields, row: int, dtypes: Dtypes, precision: torch.dtype) -> bool:
-    alone, padded = (_evidence(run(fields.batch([row], dtypes, extra_padding=extra))) for extra in (0, 5))
-    tolerance = _PADDING_TOLERANCE.get(precision, 0.05)
-    return alone.shape == padded.shape and bool((alone - padded).norm() <= tolerance * alone.norm())
+@contextmanager
+def trying() -> Iterator[None]:
+    """For a trial whose failure only means that the plain, safe way is taken."""
+    try:
+        with torch.no_grad(), eager(), CheckedLookups():
+            yield
+    except Exception as error:
+        if _must_propagate(error):
+            raise
+        log.debug("A trial failed: %s", explain(error))
 
 
-def _evidence(losses: Losses) -> Tensor:
-    if losses.output is not None:
-        return losses.output
-    return losses.per_sample if losses.tokens is None else losses.tokens[losses.token_mask]
+def _must_propagate(error: Exception) -> bool:
+    """After a fault on the device every later result is in doubt."""
+    return isinstance(error, Refusal | torch.AcceleratorError) or is_outage(error)

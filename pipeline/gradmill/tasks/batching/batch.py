@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill.spec import IGNORED
-
 TARGET = "_target"
 LABELS = "_labels"  # for each position of a causal model's input, the token that follows, or IGNORED
 DECODER_LABELS = "_decoder_labels"
-TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids", LABELS)
+REJECTED = "_rejected/"  # starts the keys of the second text of a preference pair
+LENGTHS = "_lengths"  # for each padded key, the rows' own lengths. They stay on the host, wherever the batch goes.
 
 
 class Batch(dict[str, Any]):
@@ -24,23 +23,18 @@ class Batch(dict[str, Any]):
         return len(next(iter(self.values())))
 
     def select_rows(self, rows: Sequence[int]) -> "Batch":
-        rows = list(rows)
-        run = slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[0] + len(rows))) else rows
-        return type(self)(
-            {key: value[run] if isinstance(value, Tensor) else [value[r] for r in rows] for key, value in self.items()}
-        )
+        return Batch({key: _selected(value, list(rows)) for key, value in self.items()})
 
 
 class PaddedBatch(Batch):
     """Tokens padded on the right. Any selection of rows is padded only as far as its own longest."""
 
     def select_rows(self, rows: Sequence[int]) -> Batch:
-        chosen = super().select_rows(rows)
-        length = int(chosen["attention_mask"].sum(1).max())
-        chosen.update({key: chosen[key][:, :length] for key in TOKEN_KEYS if key in chosen})
-        if DECODER_LABELS in chosen:
-            length = int((chosen[DECODER_LABELS] != IGNORED).any(0).nonzero().max()) + 1
-            chosen[DECODER_LABELS] = chosen[DECODER_LABELS][:, :length]
+        rows = list(rows)
+        chosen = PaddedBatch({key: _selected(value, rows) for key, value in self.items() if key != LENGTHS})
+        chosen[LENGTHS] = {key: lengths[rows] for key, lengths in self[LENGTHS].items()}
+        for key, lengths in chosen[LENGTHS].items():
+            chosen[key] = chosen[key][:, : int(lengths.max())]
         return chosen
 
 
@@ -49,34 +43,54 @@ class Fields:
     """What batches are made of: for each key, one array with all the rows, or a list with an entry for each."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    padding: dict[str, int] = field(default_factory=dict)  # the keys that hold tokens, and what fills them up
+    # The keys that hold tokens, and what fills them up. A row that lacks such a key has None there.
+    padding: dict[str, int] = field(default_factory=dict)
 
     def kind(self, key: str, row: int) -> str:
         """`f` for floats, `i` for integers and booleans, `o` for what is no array."""
         dtype = getattr(self.values[key][row], "dtype", None)
         return "o" if dtype is None else "f" if dtype.kind in "fc" else "i"
 
+    def token_keys(self, row: int) -> list[str]:
+        return [key for key in self.padding if self.values[key][row] is not None]
+
     def batch(self, rows: list[int], dtypes: Mapping[str, torch.dtype], extra_padding: int = 0) -> Batch:
+        """It may share its memory with these fields."""
         batch = PaddedBatch() if self.padding else Batch()
+        lengths = {key: np.array([len(self.values[key][row]) for row in rows]) for key in self.token_keys(rows[0])}
         for key, values in self.values.items():
-            if key in self.padding:
-                array = np.full((len(rows), max(len(values[row]) for row in rows) + extra_padding), self.padding[key])
+            if key in lengths:
+                array = np.full((len(rows), lengths[key].max() + extra_padding), self.padding[key])
                 for line, row in zip(array, rows):
                     line[: len(values[row])] = values[row]
+            elif key in self.padding:
+                continue
             elif isinstance(values, np.ndarray):
-                array = values if rows == list(range(len(values))) else values[rows]
+                array = values[_index(rows)]
             elif self.kind(key, rows[0]) == "o":
                 batch[key] = [values[row] for row in rows]
                 continue
             else:
                 array = np.stack([values[row] for row in rows])
             batch[key] = _tensor(array, dtypes.get(key, torch.int64))
+        if self.padding:
+            batch[LENGTHS] = lengths
         return batch
 
 
-def on_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    """Copies, since a model may change its input in place, and trials run the same rows again."""
-    return {key: value.to(device, copy=True) if isinstance(value, Tensor) else value for key, value in batch.items()}
+def on_device(batch: Mapping[str, Any], device: torch.device, copy: bool = False) -> dict[str, Any]:
+    """The batch as a loss function sees it."""
+    columns = {key: value for key, value in batch.items() if key != LENGTHS}
+    return {key: value.to(device, copy=copy) if isinstance(value, Tensor) else value for key, value in columns.items()}
+
+
+def _index(rows: list[int]) -> slice | list[int]:
+    """Consecutive rows are a slice, which copies nothing."""
+    return slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[0] + len(rows))) else rows
+
+
+def _selected(values: Any, rows: list[int]) -> Any:
+    return values[_index(rows)] if isinstance(values, Tensor) else [values[row] for row in rows]
 
 
 def _tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:

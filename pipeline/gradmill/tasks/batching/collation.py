@@ -1,39 +1,45 @@
 """Turns rows into the fields of a task's batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from gradmill.data.columns.names import match, require_columns, roles
-from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.config import DataConfig, columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows, Problem, cells
 from gradmill.status import Status
 from gradmill.tasks.batching.batch import TARGET, Fields
 from gradmill.tasks.batching.features import Features
+from gradmill.tasks.batching.token_columns import token_rows
 from gradmill.tasks.batching.tokens import TokenEncoder
-from gradmill.tasks.config import LANGUAGE_KINDS
-from gradmill.tasks.models.pretrained import is_tokenizer
+from gradmill.tasks.config import LANGUAGE_KINDS, TaskConfig, data_needs
+from gradmill.tasks.models.inspection import has_head, is_tokenizer
 
 
 class Collator:
     def __init__(
-        self, config: DataConfig, facts: Facts, kind: str, needs: Needs, model: nn.Module, processor: Any
+        self,
+        config: DataConfig,
+        facts: Facts,
+        task: TaskConfig,
+        model: nn.Module,
+        processor: Any,
+        warn: Callable[[str], None],
     ) -> None:
-        self.config, self.kind, self.needs = config, kind, needs
+        self.config, self.kind, self.needs = config, task.kind, data_needs(None, task)
         self.input, self.target = facts.input, facts.target
         tokenizer = processor if is_tokenizer(processor) else None
         self.features = Features(config, facts.classes, model, None if tokenizer else processor)
         reads_tokens = tokenizer is not None or getattr(model, "main_input_name", None) == "input_ids"
         # The user's own loss gets columns as they are, unless the config names one as the text.
-        raw = needs.all_columns and (tokenizer is None or config.input is None or isinstance(config.input, Mapping))
-        self.tokens = (
-            TokenEncoder(config, kind, model, tokenizer)
-            if kind in LANGUAGE_KINDS or (reads_tokens and not raw)
-            else None
-        )
+        names_text = tokenizer is not None and config.input is not None and not isinstance(config.input, Mapping)
+        self.tokens: TokenEncoder | None = None
+        if task.kind in LANGUAGE_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
+            self.tokens = TokenEncoder(config, task, model, tokenizer, warn)
+        self._tags_tokens = task.kind == "classification" and has_head(model, "TokenClassification")
         self.outputs: int | None = None  # the model's number of classes, once it has run
         self.read: set[str] | None = None  # the columns that the user's own loss reads, once it has run
 
@@ -41,15 +47,15 @@ class Collator:
         """Rejects the rows that cannot be used."""
         if self.config.transform:
             self._find_columns(rows)
-        fields = Fields()
-        if self.tokens is not None:
-            fields = self.tokens.fields(rows, self.input, self.target)
         if self.needs.all_columns:
+            fields = Fields() if self.tokens is None else self._token_fields(self.tokens, rows)
             fields.values |= self._every_column(rows)
             return fields
         if self.tokens is None:
-            fields.values = self.features.inputs(rows, self.input)
-        if self.target is not None and self.kind not in LANGUAGE_KINDS:
+            fields = Fields(self.features.inputs(rows, self.input))
+        else:
+            fields = self._token_fields(self.tokens, rows)
+        if self.target is not None and self.kind not in LANGUAGE_KINDS and TARGET not in fields.values:
             fields.values[TARGET] = self.features.target(rows, self.target, self.kind, self.outputs)
         return fields
 
@@ -63,6 +69,14 @@ class Collator:
 
     def target_keys(self) -> list[str]:
         return columns_of(self.target) if self.needs.all_columns else [TARGET]
+
+    def _token_fields(self, encoder: TokenEncoder, rows: InputRows) -> Fields:
+        """A label for each token is unpadded, truncated and padded with its token."""
+        tags = self.features.target(rows, self.target, self.kind, self.outputs) if self._tags_tokens else None
+        by_role = token_rows(rows, self.input, self.target, self.kind, beside_ids=not self.needs.all_columns)
+        if tags is not None:
+            by_role = {row: given | {TARGET: tags[row]} for row, given in by_role.items()}
+        return encoder.fields(rows, by_role)
 
     def _find_columns(self, rows: InputRows) -> None:
         """Only its result shows which columns a transform makes."""

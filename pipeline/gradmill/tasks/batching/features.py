@@ -130,14 +130,14 @@ def _reject_where(
     message: str,
     floats_only: bool = False,
 ) -> None:
-    for start, block in _blocks(values):
+    for start, block in blocks(values):
         if block.size and (block.dtype.kind == "f" or not floats_only):
             for row in np.flatnonzero(test(block).reshape(len(block), -1).any(1)):
                 rows.reject(start + row, status, message)
 
 
 def _check_labels(rows: InputRows, values: Values, outputs: int | None) -> None:
-    for start, block in _blocks(values):
+    for start, block in blocks(values):
         flat = block.reshape(len(block), -1) if block.size else np.full((len(block), 1), IGNORED)
         counted = flat != IGNORED
         wrong = counted & ~((flat >= 0) & (flat < (outputs or np.inf)))
@@ -150,7 +150,8 @@ def _check_labels(rows: InputRows, values: Values, outputs: int | None) -> None:
             rows.reject(start + row, Status.NO_TARGET, f"every label is {IGNORED}, which is ignored")
 
 
-def _blocks(values: Values) -> list[tuple[int, np.ndarray]]:
+def blocks(values: Values) -> list[tuple[int, np.ndarray]]:
+    """Arrays of rows, each with the position of its first."""
     if isinstance(values, np.ndarray):
         return [(0, values)]
     return [(row, np.asarray(value)[None]) for row, value in enumerate(values)]

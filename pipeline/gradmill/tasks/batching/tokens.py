@@ -1,23 +1,24 @@
 """Text, chat messages and token ids, as the tokens that a model reads and those that count towards its loss."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from gradmill.data.columns.numbers import to_numbers
 from gradmill.data.config import DataConfig
-from gradmill.data.rows import InputRows, cells
+from gradmill.data.rows import InputRows
 from gradmill.errors import Refusal
 from gradmill.spec import IGNORED
 from gradmill.status import Status
-from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS, Fields
-from gradmill.tasks.batching.chat import encode_chat, is_chat, messages_of
-from gradmill.tasks.config import LANGUAGE_KINDS
+from gradmill.tasks.batching import limits
+from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS, TARGET, Fields
+from gradmill.tasks.batching.chat import ChatTemplate, is_chat, messages_of
+from gradmill.tasks.batching.token_ids import Tokens, aligned, as_ids, extended, is_blank, is_null, is_packed, is_text
+from gradmill.tasks.config import UNSUPPORTED_COLUMNS, TaskConfig
+from gradmill.tasks.models.inspection import takes
 
-Sample = dict[str, np.ndarray]
+Row = Mapping[str, Any]  # one sample's cells, by their role
 
 _CHARACTERS_PER_TOKEN = 200  # far more than any token has; a text is cut there first, so that huge ones cost little
 
@@ -27,12 +28,16 @@ class _NothingCounts(ValueError):
 
 
 class TokenEncoder:
-    def __init__(self, config: DataConfig, kind: str, model: nn.Module, tokenizer: Any) -> None:
-        self.config, self.kind, self.tokenizer = config, kind, tokenizer
-        self.limit = _length_limit(config.max_length, model, tokenizer)
-        self.vocabulary = None
-        with suppress(AttributeError, NotImplementedError):
-            self.vocabulary = model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+    def __init__(
+        self, config: DataConfig, task: TaskConfig, model: nn.Module, tokenizer: Any, warn: Callable[[str], None]
+    ) -> None:
+        self.config, self.task, self.tokenizer, self.warn = config, task, tokenizer, warn
+        self.limit = limits.length_limit(config.max_length, model, tokenizer)
+        self.vocabulary = limits.table_size(model, "get_input_embeddings")
+        self.predicted = limits.table_size(model, "get_output_embeddings") or self.vocabulary
+        self.highest_position = limits.highest_position(model)
+        self.takes_positions = takes(model, "position_ids")
+        self.unsupported = [name for name in UNSUPPORTED_COLUMNS if name == "shift_labels" or takes(model, name)]
         pad = getattr(getattr(model, "config", None), "pad_token_id", None)
         # Masks come from lengths, never from ids, so the padding token may be the end-of-text token, or any other.
         self.pad = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary or pad + 1) else 0
@@ -42,131 +47,140 @@ class TokenEncoder:
         if config.add_eos and getattr(tokenizer, "eos_token_id", None) is None:
             raise Refusal("data.add_eos needs a tokenizer with an end-of-text token.")
 
-    def fields(self, rows: InputRows, inputs: Any, target: Any) -> Fields:
-        columns = {role: cells(rows.columns[name]) for role, name in self._roles(inputs, target).items()}
-        samples: dict[int, Sample] = {}
-        for row in rows.usable():
+    def fields(self, rows: InputRows, by_role: Mapping[int, Row]) -> Fields:
+        samples: dict[int, Tokens] = {}
+        for position, row in by_role.items():
             self._cut = False
             try:
-                samples[row] = self._checked(self._encode({role: column[row] for role, column in columns.items()}))
+                for role, value in row.items():
+                    if is_null(value):
+                        raise ValueError(f"the {role} is empty")
+                samples[position] = self._encode(row)
+            except Refusal:
+                raise
             except ValueError as error:
-                rows.reject(
-                    row, Status.NO_TARGET if isinstance(error, _NothingCounts) else Status.BAD_INPUT, str(error)
-                )
+                status = Status.NO_TARGET if isinstance(error, _NothingCounts) else Status.BAD_INPUT
+                rows.reject(position, status, str(error))
             rows.truncated += self._cut
-        keys = dict.fromkeys(["input_ids", "attention_mask", *next(iter(samples.values()), ())])
-        padding = {key: self.pad if key == "input_ids" else IGNORED if key[0] == "_" else 0 for key in keys}
-        return Fields({key: [samples.get(row, {}).get(key) for row in range(rows.count)] for key in keys}, padding)
+        keys = dict.fromkeys(["input_ids", *(key for sample in samples.values() for key in sample)])
+        values = {key: [samples.get(row, {}).get(key) for row in range(rows.count)] for key in keys}
+        return Fields(values, {key: self._filler(key) for key in keys})
 
-    def _roles(self, inputs: Any, target: Any) -> dict[str, str]:
-        if isinstance(inputs, Mapping):
-            known = {"attention_mask": "mask", "token_type_ids": "types", "text_pair": "pair", "1": "pair"}
-            roles = {known.get(key, "input"): name for key, name in inputs.items()}
-        else:
-            inputs = [inputs] if isinstance(inputs, str) else inputs
-            roles = dict(zip(["input", "pair"], inputs))
-        is_language = self.kind in LANGUAGE_KINDS
-        if is_language and target is not None:
-            roles["labels" if target == "labels" and self.kind == "causal_lm" else "target"] = target
-        if (
-            len(roles) - (is_language and target is not None) != len(inputs)
-            or "input" not in roles
-            or (is_language and "pair" in roles)
-            or not all(isinstance(name, str) for name in roles.values())
-        ):
-            raise Refusal(
-                "For a model that reads tokens, data.input is one column of text, chat messages or token ids; two "
-                "columns of text for a classifier of pairs; or a mapping of input_ids, attention_mask and "
-                "token_type_ids. A language model's data.target is one column. data.transform can join columns."
-            )
-        return roles
+    def _filler(self, key: str) -> int:
+        if key.endswith("input_ids"):
+            return self.pad
+        return IGNORED if key.endswith((LABELS, TARGET)) else 0
 
-    def _encode(self, cell: dict[str, Any]) -> Sample:
-        for role, value in cell.items():
-            if value is None or (isinstance(value, float) and value != value):
-                raise ValueError(f"the {role} is empty")
-        if self.kind == "causal_lm":
-            return self._causal(cell)
-        sample = self._source(cell)
-        if self.kind == "seq2seq":
-            labels = self._ids(cell["target"], "text_target")
-            labels = labels[: np.flatnonzero(labels != IGNORED).max(initial=-1) + 1]
-            if not len(labels) or _is_blank(cell["target"]):
-                raise _NothingCounts("the target is empty")
-            sample[DECODER_LABELS] = self._fitted(labels, cell["target"], "text_target")
-        return sample
+    def _encode(self, row: Row) -> Tokens:
+        for name in self.unsupported:
+            if name in row:
+                raise Refusal(
+                    f"The column {name} would change the model's loss, and task.kind={self.task.kind} does not pass "
+                    "it on. Drop it in data.transform, or pass it to the model in a task.loss of your own."
+                )
+        if self.task.kind == "causal_lm":
+            return self._finished(self._causal(row), row)
+        tokens = self._source(row)
+        if self.task.kind == "seq2seq":
+            tokens[DECODER_LABELS] = self._decoder_labels(row["target"])
+        return self._finished(tokens, row)
 
-    def _source(self, cell: dict[str, Any]) -> Sample:
+    def _source(self, row: Row) -> Tokens:
         """The input of a classifier or an encoder, whose special tokens survive truncation."""
-        value = cell["input"]
-        if _is_blank(value):
+        value = row["input"]
+        if is_blank(value):
             raise ValueError("the text is empty")
         if is_chat(value):
-            return {"input_ids": self._window(encode_chat(self._tokenizer(), messages_of(value, "user"))[0])}
-        if not _is_text(value):
-            given = {"input_ids": value} | ({"token_type_ids": cell["types"]} if "types" in cell else {})
-            return {key: self._window(_unpadded(_as_ids(ids), cell)) for key, ids in given.items()}
-        texts = [self._shortened(str(cell[role])) for role in ("input", "pair") if role in cell]
+            return self._window({"input_ids": self._template(row).tokens(messages_of(value, "user"))})
+        if not is_text(value):
+            return self._window(aligned(as_ids(value), row, with_labels=False))
+        texts = [self._shortened(str(row[role])) for role in ("input", "pair") if role in row]
         encoded = self._tokenizer()(*texts, verbose=False)
         if self._exceeds(len(encoded["input_ids"])):
             encoded = self.tokenizer(*texts, truncation=True, max_length=self.limit)
-        return {key: np.array(encoded[key], np.int64) for key in ("input_ids", "token_type_ids") if key in encoded}
+        beside = {key: source[key] for key, source in (("token_type_ids", encoded), (TARGET, row)) if key in source}
+        return aligned(np.array(encoded["input_ids"], np.int64), beside, with_labels=False)
 
-    def _causal(self, cell: dict[str, Any]) -> Sample:
-        value, target = cell["input"], cell.get("target", cell.get("labels"))
-        if _is_blank(value if target is None else target):
+    def _decoder_labels(self, target: Any) -> np.ndarray:
+        labels = self._ids(target, "text_target")
+        labels = labels[: np.flatnonzero(labels != IGNORED).max(initial=-1) + 1]
+        if not len(labels) or is_blank(target):
+            raise _NothingCounts("the target is empty")
+        if is_text(target) and self._exceeds(len(labels)):
+            return self._ids(target, "text_target", truncation=True, max_length=self.limit)
+        return self._window({"input_ids": labels})["input_ids"]
+
+    def _causal(self, row: Row) -> Tokens:
+        tokens = self._window(self._joined(row))
+        tokens[LABELS] = np.append(tokens[LABELS][1:], IGNORED)
+        if (tokens[LABELS] == IGNORED).all():
+            cause = "truncation" if self._cut else "the first token, which nothing predicts"
+            raise _NothingCounts(f"no token counts towards the loss, after {cause}")
+        return tokens
+
+    def _joined(self, row: Row) -> Tokens:
+        """The input and its completion, if it has one. Each token that counts is its own label."""
+        value, target = row["input"], row.get("target", row.get("labels"))
+        if is_blank(value if target is None else target):
             raise _NothingCounts(f"the {'text' if target is None else 'completion'} is empty")
         if is_chat(value) or is_chat(target):
             prompt = messages_of(value, "user")
             completion = [] if target is None else messages_of(target, "assistant")
-            ids, counted = encode_chat(self._tokenizer(), prompt + completion, len(prompt) if completion else 0)
-            labels = np.where(counted, ids, IGNORED)
-        elif "labels" in cell and not _is_text(target):
-            if len(ids := self._ids(value)) != len(labels := _as_ids(target)):
-                raise ValueError(f"`labels` has {len(labels)} entries, and needs one for each of {len(ids)} tokens")
-            ids, labels = _unpadded(ids, cell), _unpadded(labels, cell)
-        else:
-            ids = labels = _unpadded(self._ids(value), cell)
-            if target is not None:
-                ids, labels = self._completed(ids, value, target)
-            if self.config.add_eos and not (len(ids) and ids[-1] == self.tokenizer.eos_token_id):
-                ids, labels = (np.append(each, self.tokenizer.eos_token_id) for each in (ids, labels))
-        ids, labels = self._window(ids), np.append(self._window(labels)[1:], IGNORED)
-        if (labels == IGNORED).all():
-            cause = "truncation" if self._cut else "the first token, which nothing predicts"
-            raise _NothingCounts(f"no token counts towards the loss, after {cause}")
-        return {"input_ids": ids, LABELS: labels}
+            ids, counted = self._template(row).encode(prompt + completion, len(prompt) if completion else 0)
+            return {"input_ids": ids, LABELS: np.where(counted, ids, IGNORED)}
+        if "labels" in row and not is_text(target):
+            return aligned(self._ids(value), row, with_labels=True)
+        tokens = aligned(self._ids(value), {role: row[role] for role in row if role != "labels"}, with_labels=True)
+        if target is not None:
+            tokens = self._completed(tokens, value, target)
+        if self.config.add_eos and tokens["input_ids"][-1:].tolist() != [self.tokenizer.eos_token_id]:
+            tokens = extended(tokens, np.array([self.tokenizer.eos_token_id]))
+        return tokens
 
-    def _completed(self, prompt: np.ndarray, value: Any, target: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _completed(self, tokens: Tokens, value: Any, target: Any) -> Tokens:
         eos = getattr(self.tokenizer, "eos_token", None)
-        if eos and _is_text(value) and prompt[-1:].tolist() == [self.tokenizer.eos_token_id]:
-            prompt = prompt if str(value).endswith(eos) or len(prompt) == 1 else prompt[:-1]
-        completion = self._ids(target, add_special_tokens=False)
-        if not _is_text(target) and len(prompt) == len(completion) > 7 and len(set(prompt.tolist())) > 2:
-            aligned = ((completion == prompt) | (completion == IGNORED)).all()
-            if aligned or np.array_equal(prompt[1:], completion[:-1]):
+        was_ended = eos and is_text(value) and tokens["input_ids"][-1:].tolist() == [self.tokenizer.eos_token_id]
+        if was_ended and not str(value).endswith(eos) and len(tokens["input_ids"]) > 1:
+            tokens = {key: values[:-1] for key, values in tokens.items()}  # the tokenizer added it, not the user
+        prompt, completion = tokens["input_ids"], self._ids(target, add_special_tokens=False)
+        if not is_text(target) and len(prompt) == len(completion) > 7 and len(set(prompt.tolist())) > 2:
+            is_aligned = ((completion == prompt) | (completion == IGNORED)).all()
+            if is_aligned or np.array_equal(prompt[1:], completion[:-1]):
                 raise ValueError(
                     "data.target repeats the input's tokens, and causal_lm would read it as their continuation. "
                     "Leave data.target out to count every token, name an aligned column `labels`, "
                     "or use task.kind=classification for one target at each position"
                 )
-        return np.concatenate([prompt, completion]), np.concatenate([np.full(len(prompt), IGNORED), completion])
+        return extended(tokens | {LABELS: np.full(len(prompt), IGNORED)}, completion)
+
+    def _finished(self, tokens: Tokens, row: Row) -> Tokens:
+        """Checks each index, and adds the mask. Packed documents attend to each other only if the row has a mask."""
+        ids = tokens["input_ids"]
+        if not len(ids):
+            raise ValueError("the input has no tokens")
+        _check_vocabulary(ids, self.vocabulary)
+        for key in tokens.keys() & {LABELS, DECODER_LABELS}:
+            _check_vocabulary(tokens[key][tokens[key] != IGNORED], self.predicted)
+        if (positions := tokens.get("position_ids")) is not None:
+            if not self.takes_positions and not np.array_equal(positions, np.arange(len(ids))):
+                raise ValueError("the row has position_ids, and the model's forward method takes none")
+            if self.highest_position and not 0 <= positions.min() <= positions.max() <= self.highest_position:
+                raise ValueError(f"position_ids are outside the model's positions, 0 to {self.highest_position}")
+        if is_packed(tokens) and "attention_mask" not in row:
+            return tokens
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | tokens
 
     def _ids(self, value: Any, keyword: str = "text", **options: Any) -> np.ndarray:
-        if not _is_text(value):
-            return _as_ids(value)
+        if not is_text(value):
+            return as_ids(value)
         text = self._shortened(str(value))
         return np.array(self._tokenizer()(**{keyword: text}, verbose=False, **options)["input_ids"], np.int64)
 
-    def _fitted(self, ids: np.ndarray, value: Any, keyword: str) -> np.ndarray:
-        if _is_text(value) and self._exceeds(len(ids)):
-            return self._ids(value, keyword, truncation=True, max_length=self.limit)
-        return self._window(ids)
-
-    def _window(self, ids: np.ndarray) -> np.ndarray:
-        if self.limit is None or not self._exceeds(len(ids)):
-            return ids
-        return ids[-self.limit :] if self.config.truncate == "start" else ids[: self.limit]
+    def _window(self, tokens: Tokens) -> Tokens:
+        if self.limit is None or not self._exceeds(len(tokens["input_ids"])):
+            return tokens
+        kept = slice(-self.limit, None) if self.config.truncate == "start" else slice(self.limit)
+        return {key: values[kept] for key, values in tokens.items()}
 
     def _exceeds(self, length: int) -> bool:
         if self.limit is None or length <= self.limit:
@@ -184,57 +198,15 @@ class TokenEncoder:
         part = text[-most:] if self.config.truncate == "start" else text[:most]
         return part if len(self._tokenizer()(part, verbose=False)["input_ids"]) > 2 * (self.limit or 0) else text
 
-    def _checked(self, sample: Sample) -> Sample:
-        ids = sample["input_ids"]
-        if not len(ids):
-            raise ValueError("the input has no tokens")
-        labels = [each[each != IGNORED] for key, each in sample.items() if key == LABELS]
-        every = np.concatenate([ids, *labels])
-        if (outside := every[(every < 0) | (every >= (self.vocabulary or np.inf))]).size:
-            raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
-        return sample | {"attention_mask": np.ones_like(ids)}
+    def _template(self, row: Row) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer(), row, self.task.chat_date, self.warn)
 
     def _tokenizer(self) -> Any:
         if self.tokenizer is None:
-            raise Refusal("The data holds text, and the model has no tokenizer. Set model.processor to one.")
+            raise ValueError("the cell holds text, and the model has no tokenizer; model.processor names one")
         return self.tokenizer
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str | int | float)  # a number alone is an answer, not a token id
-
-
-def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else hasattr(value, "__len__") and not len(value)
-
-
-def _as_ids(value: Any) -> np.ndarray:
-    numbers = to_numbers([value])
-    ids = np.atleast_1d(np.squeeze(numbers.values[0]))
-    if numbers.faults or ids.ndim != 1 or (ids != np.floor(ids)).any():
-        raise ValueError(f"the cell is not text, chat messages or a list of token ids: {str(value)[:40]}")
-    return ids.astype(np.int64)
-
-
-def _unpadded(ids: np.ndarray, cell: dict[str, Any]) -> np.ndarray:
-    """Tokens that were saved with padding, on either side, without it."""
-    if "mask" not in cell:
-        return ids
-    if len(mask := _as_ids(cell["mask"])) != len(ids):
-        raise ValueError(f"the attention mask has {len(mask)} entries for {len(ids)} tokens")
-    return ids[mask != 0]
-
-
-def _length_limit(wanted: int | None, model: nn.Module, tokenizer: Any) -> int | None:
-    architecture = getattr(model, "config", None)
-    positions = getattr(architecture, "max_position_embeddings", None)
-    stated = (positions, getattr(tokenizer, "model_max_length", None))
-    limits = [limit for limit in stated if isinstance(limit, int) and 0 < limit < 10**9]
-    for name, module in model.named_modules() if isinstance(positions, int) else ():
-        if isinstance(module, nn.Embedding) and name.endswith(("wpe", "position_embeddings", "embed_positions")):
-            # RoBERTa numbers its positions from after the padding index.
-            most = min(positions or 0, module.num_embeddings - (module.padding_idx or -1) - 1)
-            if wanted and wanted > most:
-                raise Refusal(f"data.max_length is {wanted}, and the model has positions for {most} tokens.")
-            limits.append(most)
-    return wanted or min(limits, default=None)
+def _check_vocabulary(ids: np.ndarray, size: int | None) -> None:
+    if (outside := ids[(ids < 0) | (ids >= (size or np.inf))]).size:
+        raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")

@@ -1,6 +1,5 @@
 """Calls a model on a batch, and finds the tensor at which the input's gradient is taken."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from gradmill.spec import IGNORED
 from gradmill.tasks.batching.batch import DECODER_LABELS
-from gradmill.tasks.models.pretrained import is_transformer
+from gradmill.tasks.models.inspection import is_transformer, takes
 
 
 def call_on_tensors(model: nn.Module, batch: Mapping[str, Any]) -> Any:
@@ -22,22 +21,18 @@ def call_on_tensors(model: nn.Module, batch: Mapping[str, Any]) -> Any:
 
 
 def call_on_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    ids, mask, labels = batch["input_ids"], batch["attention_mask"], batch.get(DECODER_LABELS)
+    ids, labels = batch["input_ids"], batch.get(DECODER_LABELS)
+    beside = ("attention_mask", "token_type_ids", "position_ids")
+    options = {key: batch[key] for key in beside if key in batch and takes(model, key)}
     if not is_transformer(model):
         shifted = [] if labels is None else [labels[:, :-1].masked_fill(labels[:, :-1] == IGNORED, 0)]
-        return model(ids, *shifted, **({"attention_mask": mask} if takes(model, "attention_mask") else {}))
-    options = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch and takes(model, key)}
+        return model(ids, *shifted, **options)
     if takes(model, "use_cache"):
         options["use_cache"] = False
     if labels is not None:
         options["labels"] = labels.contiguous()  # the model makes its decoder's input from them
-    with _padding_known(model, ids, mask):
+    with _padding_known(model, ids, batch.get("attention_mask")) as ids:
         return model(input_ids=ids, **options)
-
-
-def takes(model: nn.Module, keyword: str) -> bool:
-    inner: Any = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
-    return keyword in inspect.signature(getattr(inner, "_orig_mod", inner).forward).parameters
 
 
 def logits_of(output: Any) -> Tensor:
@@ -59,17 +54,19 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _padding_known(model: Any, ids: Tensor, mask: Tensor) -> Iterator[None]:
-    """A decoder that classifies finds the last token by the padding id. If it has none, lend it one that is free."""
+def _padding_known(model: Any, ids: Tensor, mask: Tensor | None) -> Iterator[Tensor]:
+    """A decoder that classifies finds the last token by the padding id. If it has none, it is lent -1.
+
+    No token has that id, so the batch need not be searched for a free one. The embedding is given 0 in its place.
+    """
     config = model.config.get_text_config()
     if getattr(config, "pad_token_id", None) is not None or not hasattr(model, "score"):
-        yield
+        yield ids
         return
-    used = set(ids[mask.bool()].tolist())
-    config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
-    ids.masked_fill_(~mask.bool(), config.pad_token_id)
+    config.pad_token_id = -1
     try:
-        yield
+        with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0].clamp(min=0), prepend=True):
+            yield ids if mask is None else ids.masked_fill(mask == 0, -1)
     finally:
         config.pad_token_id = None
 
@@ -108,8 +105,9 @@ class InputTap:
         if self.input is not None or not args:
             return None
         given, ids = args[0], self.inputs.get("input_ids", next(iter(self.inputs.values())))
-        straight = given.numel() == ids.numel() and torch.equal(given.reshape(ids.shape), ids)
-        turned = ids.ndim == 2 and given.shape == ids.T.shape and torch.equal(given, ids.T)  # sequence first
+        straight = given is ids or (given.numel() == ids.numel() and torch.equal(given.reshape(ids.shape), ids))
+        may_be_turned = given is not ids and ids.ndim == 2 and given.shape == ids.T.shape  # sequence first
+        turned = may_be_turned and torch.equal(given, ids.T)
         if turned and straight:
             turned = given.shape != ids.shape or given.stride() != ids.stride()
         elif not (turned or straight):

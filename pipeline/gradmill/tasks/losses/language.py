@@ -15,7 +15,7 @@ from gradmill.spec import IGNORED
 from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS
 from gradmill.tasks.losses.built_in import mean_of_tokens
 from gradmill.tasks.losses.forward import call_on_tokens, logits_of, widened
-from gradmill.tasks.models.pretrained import is_transformer
+from gradmill.tasks.models.inspection import is_transformer
 
 
 @dataclass
@@ -34,12 +34,13 @@ class Head:
 
     @property
     def bias(self) -> Tensor | None:
-        if self.offset is None or self.linear.bias is None:
-            return self.linear.bias if self.offset is None else self.offset
-        return self.linear.bias + self.offset
+        if self.offset is None:
+            return self.linear.bias
+        offset = self.offset.to(self.linear.weight.device)
+        return offset if self.linear.bias is None else self.linear.bias + offset
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = widened(F.linear(hidden, self.linear.weight, self.bias)) * self.scale
+        logits = widened(F.linear(hidden.to(self.linear.weight.device), self.linear.weight, self.bias)) * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
@@ -56,12 +57,14 @@ class LanguageLoss:
         labels = _labels(model, batch)
         if self.head is None:
             logits = _aligned(logits_of(call_on_tokens(model, batch)), labels, model)
-            tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+            tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten().to(logits.device), reduction="none")
         else:
             head = self.head.of(model)
             hidden = _aligned(_input_of(head.linear, model, batch), labels, model)
-            tokens = head_cross_entropy(hidden, head.linear.weight, head.bias, labels, head.scale, head.cap)
-        losses = mean_of_tokens(tokens, labels != IGNORED)
+            weight = head.linear.weight  # of a model that is spread, it may be on another device than its input
+            hidden, targets = hidden.to(weight.device), labels.to(weight.device)
+            tokens = head_cross_entropy(hidden, weight, head.bias, targets, head.scale, head.cap)
+        losses = mean_of_tokens(tokens.view_as(labels).to(labels.device), labels != IGNORED)
         losses.output = logits if self.with_output else None
         return losses
 
@@ -85,7 +88,7 @@ class LanguageLoss:
             return
         if fed[0].ndim == 3 and len(fed[0]) != 1:
             return  # sequence first
-        own = own.flatten(0, -2).log_softmax(-1)
+        own = own.flatten(0, -2).log_softmax(-1).to(linear.weight.device)
         tolerance = max(4 * torch.finfo(linear.weight.dtype).eps, 1e-6) * float(own.abs().max())
         errors = [
             (float((head.logits(fed[0]).flatten(0, -2).log_softmax(-1) - own).abs().max()), index, head)

@@ -16,13 +16,17 @@ from gradmill.tasks.losses import built_in
 from gradmill.tasks.losses.custom import UserFunction, Watched
 from gradmill.tasks.losses.forward import InputTap, call_on_tensors, call_on_tokens, logits_of
 from gradmill.tasks.losses.language import LanguageLoss
+from gradmill.tasks.losses.lookups import CheckedLookups
+from gradmill.tasks.models.loading import LoadedModel
 
 
 class Objective:
-    def __init__(
-        self, config: TaskConfig, user: UserFunction | None, collator: Collator, extra: Collection[str]
-    ) -> None:
-        self.config, self.user, self.collator, self.extra = config, user, collator, extra
+    """The engine's loss function. It does not copy its batch, which the model may change in place."""
+
+    def __init__(self, config: TaskConfig, loaded: LoadedModel, collator: Collator, extra: Collection[str]) -> None:
+        self.config, self.user, self.collator, self.extra = config, loaded.user_function, collator, extra
+        self.has_checked_labels = False  # whether the host knows the ranges of the batches' indices yet
+        self._largest: dict[str, int] = {}  # the most numbers that a row of each key has had
         self.language = LanguageLoss("output" in extra) if config.kind in LANGUAGE_KINDS else None
         self.classification = built_in.Classification(config.margin)
         self.read: set[str] = set()  # the columns that the user's own loss has read
@@ -33,7 +37,19 @@ class Objective:
         }
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Losses:
-        batch = on_device(batch, next(model.parameters()).device)
+        device = next(model.parameters()).device
+        batch = on_device(batch, device)
+        if device.type == "cpu":
+            return self._tapped(model, batch)
+        # A row that is longer than any before may reach past a table of positions that the model does not declare.
+        sizes = {key: value.shape[1:].numel() for key, value in batch.items() if isinstance(value, Tensor)}
+        larger = {key: size for key, size in sizes.items() if size > self._largest.get(key, 0)}
+        with CheckedLookups() if larger or not self.has_checked_labels else nullcontext():
+            result = self._tapped(model, batch)
+        self._largest |= larger
+        return result
+
+    def _tapped(self, model: nn.Module, batch: dict[str, Any]) -> Losses:
         if "input_gradient" not in self.extra:
             return self._losses(model, batch)
         with InputTap(model, batch, self.collator.input_keys(batch)) as tap:
@@ -55,7 +71,7 @@ class Objective:
                 result.output = _with_rows(logits_of(output), rows)
             return result
         logits = _with_rows(logits_of(output), rows)
-        result = self._built_in[self.config.kind](logits, batch[TARGET])
+        result = self._built_in[self.config.kind](logits, batch[TARGET].to(logits.device))
         result.output = logits
         return result
 

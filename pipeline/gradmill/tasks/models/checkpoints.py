@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradmill import uris
 from gradmill.data.files import nearest_files
-from gradmill.errors import Refusal, listed, suggest
+from gradmill.errors import Outage, Refusal, is_outage, listed, suggest
 from gradmill.targets import explain
 from gradmill.tasks.config import ModelConfig
 
@@ -36,7 +36,11 @@ _HARMLESS: list[Any] = [
 def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
     shown = uris.redact(str(config.checkpoint))
     own = {_bare(key): key for key in model.state_dict()}
-    content = _read(str(config.checkpoint), shown, config.trust_pickle)
+    try:
+        content = _read(str(config.checkpoint), shown, config.trust_pickle)
+    except OSError as error:
+        kind = Outage if is_outage(error) else Refusal
+        raise kind(uris.redact(f"Cannot read the checkpoint {shown}: {explain(error)}")) from None
     weights = _weights(content, set(own), config.checkpoint_key, shown)
     state = {own.get(key, key): value for key, value in weights.items()}
     tied = _tied_keys(model)
@@ -71,16 +75,17 @@ def _read(location: str, shown: str, trusted: bool) -> Any:
         file.seek(0)
         if start.startswith(b"version https://git-lfs"):
             raise Refusal(f"{shown} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+        local = filesystem.type_name == "local"
         try:
             if start[8:9] == b"{" and start[4:8] == bytes(4):
-                local = filesystem.type_name == "local"
                 return safetensors.torch.load_file(path) if local else safetensors.torch.load(file.read())
             with torch.serialization.safe_globals(_HARMLESS):
-                return torch.load(file, map_location="cpu", weights_only=not trusted)
+                mapped = local and start.startswith(b"PK")  # the weights are then held once, in the model
+                return torch.load(path if mapped else file, "cpu", weights_only=not trusted, mmap=mapped)
         except MemoryError:
             raise
         except Exception as error:
-            if isinstance(error, OSError) and filesystem.type_name != "local":
+            if isinstance(error, OSError) and not local:
                 raise
             found = re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
             if not trusted and (found or "TorchScript" in str(error)):

@@ -1,7 +1,8 @@
 """Makes the model that a config describes, the same on every worker."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from gradmill.errors import Refusal
 from gradmill.targets import built
 from gradmill.tasks.config import ModelConfig, TaskConfig
 from gradmill.tasks.losses.custom import UserFunction
+from gradmill.tasks.models.adapters import Adapter
 from gradmill.tasks.models.checkpoints import load_checkpoint
-from gradmill.tasks.models.pretrained import load_adapter, load_pretrained, load_processor
+from gradmill.tasks.models.pretrained import Pretrained, load_processor
+from gradmill.tasks.models.spreading import Devices, device_list, spread
 
 log = logging.getLogger(__name__)
 
@@ -25,30 +28,41 @@ class LoadedModel:
     module: nn.Module
     processor: Any  # the tokenizer or the image processor, if there is one
     user_function: UserFunction | None  # the user's own criterion or loss
-    device: torch.device
+    device: torch.device  # where batches go: the first, if the model is spread over several
     dtype: torch.dtype
+    warnings: list[str] = field(default_factory=list)  # for whoever reads the results; a task's first rows may add one
 
 
-def load(model: ModelConfig, task: TaskConfig, device: str | torch.device = "cpu", quiet: bool = False) -> LoadedModel:
-    """Puts the model on the device, in eval mode. With `quiet`, no warning is logged."""
+def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: bool = False) -> LoadedModel:
+    """Puts the model on the device, or spreads it over a list of them, in eval mode. `quiet` logs no warning."""
     model.validate()
     task.validate()
-    device, dtype = torch.device(device), getattr(torch, model.dtype)
+    devices, dtype = device_list(device), getattr(torch, model.dtype)
     user_function = None
     if task.kind == "custom":
         key = "criterion" if task.loss is None else "loss"
         with seeded():
             user_function = UserFunction(f"task.{key}", getattr(task, key), task.per_sample)
-        user_function.place(device, torch.promote_types(dtype, torch.float32))
-    module = load_model(model, task.kind, quiet).to(device)
-    return LoadedModel(module, load_processor(model, module), user_function, device, dtype)
+        user_function.place(devices[0], torch.promote_types(dtype, torch.float32))
+    warnings: list[str] = []
+    module = load_model(model, task.kind, quiet, devices, warnings.append)
+    if not quiet:
+        for warning in warnings:
+            log.warning("%s", warning)
+    return LoadedModel(module, load_processor(model, module), user_function, devices[0], dtype, warnings)
 
 
-def load_model(config: ModelConfig, kind: str, quiet: bool = False) -> nn.Module:
-    """In eval mode, on the device where it was made."""
-    dtype = getattr(torch, config.dtype)
+def load_model(
+    config: ModelConfig,
+    kind: str,
+    quiet: bool = False,
+    device: Devices = "cpu",
+    warn: Callable[[str], None] = log.warning,
+) -> nn.Module:
+    """In eval mode. A built model is made on the host, where the user's code gives every worker the same weights."""
+    devices = device_list(device)
     with seeded():
-        model = load_pretrained(config, kind, dtype, quiet) if config.build is None else _built(config)
+        model = Pretrained(config).load(kind, devices, warn) if config.build is None else _built(config)
         if config.checkpoint is not None:
             load_checkpoint(model, config)
         elif not (config.build is None or config.build is model or quiet):
@@ -57,10 +71,14 @@ def load_model(config: ModelConfig, kind: str, quiet: bool = False) -> nn.Module
                 "and the same on every worker."
             )
         if config.adapter is not None:
-            model = load_adapter(model, config.adapter)
+            model = Adapter(config.adapter).applied_to(model)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
             raise Refusal(f"The parameter {name} has no values yet. Set model.checkpoint, or give its layer a size.")
+    if len(devices) == 1:
+        model.to(devices[0])
+    elif len({parameter.device for parameter in model.parameters()} & set(devices)) < 2:
+        spread(model, devices)
     return model.eval()
 
 

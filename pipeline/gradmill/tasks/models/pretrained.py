@@ -1,162 +1,146 @@
-"""Hugging Face models, their tokenizers and image processors, and PEFT adapters."""
+"""Hugging Face models, with their tokenizers and image processors."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradmill import uris
-from gradmill.errors import GradmillError, Refusal
-from gradmill.targets import require
+from gradmill.errors import Refusal, listed
 from gradmill.tasks.config import ModelConfig
+from gradmill.tasks.models.adapters import Adapter
+from gradmill.tasks.models.heads import model_class
+from gradmill.tasks.models.hub import loading
+from gradmill.tasks.models.inspection import is_tokenizer
+from gradmill.tasks.models.spreading import device_map
 
-log = logging.getLogger(__name__)
-
-_AUTO_CLASSES = {"causal_lm": ["CausalLM"], "seq2seq": ["Seq2SeqLM"]}
-_CLASSIFIERS = ["SequenceClassification", "ImageClassification", "AudioClassification"]
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
 
 
-def is_transformer(model: nn.Module) -> bool:
-    return hasattr(model, "main_input_name") and hasattr(model, "config")
+class Pretrained:
+    """The model that `model.pretrained` names, or else the one that the adapter was trained on."""
 
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.adapter = None if config.adapter is None else Adapter(config.adapter)
+        recorded = None if self.adapter is None else self.adapter.config.base_model_name_or_path
+        if not (config.pretrained or recorded):
+            raise Refusal(f"The adapter {config.adapter} does not name its base model. Set model.pretrained.")
+        self.name = str(config.pretrained or recorded)
+        self.options = dict(config.options)
+        if self.adapter is not None and self.name == recorded and self.adapter.config.revision:
+            self.options.setdefault("revision", self.adapter.config.revision)
+        self._what = f"model.pretrained {self.name}"
+        self._wants_new_head = bool({"num_labels", "id2label"} & self.options.keys())
+        classes = None if self.adapter is None or self._wants_new_head else self.adapter.classes
+        if classes not in (None, self._architecture().num_labels if classes else None):
+            self.options |= {"num_labels": classes, "ignore_mismatched_sizes": True}
 
-def class_names(config: ModelConfig) -> list[str] | None:
-    labels = getattr(_architecture(config), "id2label", None) or {}
-    names = [str(labels[index]) for index in sorted(labels)]
-    return None if all(name.startswith("LABEL_") for name in names) else names
+    @cached_property
+    def class_names(self) -> list[str] | None:
+        labels = getattr(self._architecture(), "id2label", None) or {}
+        names = [str(labels[index]) for index in sorted(labels)]
+        return None if all(name.startswith("LABEL_") for name in names) else names
 
+    def load(self, kind: str, devices: list[torch.device], warn: Callable[[str], None]) -> nn.Module:
+        """The weights go straight to the devices, unless some are random: only the CPU draws the same everywhere."""
+        architecture = self._architecture()
+        adapted = None if self.adapter is None else self.adapter.base_class
+        wants_new_head = self._wants_new_head or self.config.checkpoint is not None
+        chosen = model_class(architecture, kind, self.name, adapted, wants_new_head)
+        model, random = self._read(chosen, self._placement(chosen, architecture, devices))
+        if random and devices[0].type != "cpu":
+            del model
+            model, random = self._read(chosen, {})
+        if self.adapter is not None:
+            random = [name for name in random if name not in self.adapter.shapes]
+            tokenizer = self._processor_at(self.adapter.name, ["AutoTokenizer"])
+            with loading(self._what):
+                if untrained := self.adapter.resize_embeddings(model, len(tokenizer) if tokenizer else None):
+                    warn(
+                        f"The adapter's tokenizer adds tokens, and the adapter has no rows of {untrained[0]} for them."
+                    )
+        if random and self.config.checkpoint is None:
+            warn(
+                f"{self.name} has no weights that fit {listed(random, 6)}, so they are random, and the same on every "
+                "worker. The gradients and scores are those of an untrained layer, and say little about the data."
+            )
+        return model
 
-def load_pretrained(config: ModelConfig, kind: str, dtype: torch.dtype, quiet: bool) -> nn.Module:
-    name = _base_name(config)
-    model_class = _model_class(_architecture(config), kind, name)
-    with _loading(f"model.pretrained {name}"):
-        model, report = model_class.from_pretrained(
-            name,
-            dtype=dtype,
-            output_loading_info=True,
-            weights_only=not config.trust_pickle,
-            **_trust(config, model_class),
-            **config.options,
-        )
-    if report["missing_keys"] and not (quiet or config.checkpoint or config.adapter):
-        missing = ", ".join(sorted(report["missing_keys"])[:6])
-        log.warning("%s has no weights for %s. They are random, and the same on every worker.", name, missing)
-    return model
+    def processor(self, model: nn.Module) -> Any:
+        for place in filter(None, [self.config.adapter, self.name]):
+            if (found := self._processor_at(place, _processor_classes(model))) is not None:
+                return found
+        return None
 
+    def hub_options(self, place: str) -> dict[str, Any]:
+        return {key: value for key, value in self.options.items() if key in _HUB_OPTIONS and place == self.name}
 
-def load_adapter(model: nn.Module, name: str) -> nn.Module:
-    """Afterwards only the adapter's parameters require gradients, which makes them the default selection."""
-    peft = require("peft", "model.adapter")
-    with _loading(f"model.adapter {name}"), warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*missing adapter keys.*")
-        is_prompt = peft.PeftConfig.from_pretrained(name).is_prompt_learning
-        adapted = peft.PeftModel.from_pretrained(model, name, is_trainable=not is_prompt, torch_device="cpu")
-    if is_prompt:
-        adapted.prompt_encoder.requires_grad_(True)
-    return adapted
+    def _processor_at(self, place: str, classes: list[str]) -> Any:
+        try:
+            return _processor(place, classes, self.config.trust_remote_code, self.hub_options(place))
+        except Refusal:
+            return None
+
+    def _architecture(self) -> Any:
+        with loading(self._what) as transformers:
+            trust = self.config.trust_remote_code
+            return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=trust, **self.options)
+
+    def _placement(self, chosen: Any, architecture: Any, devices: list[torch.device]) -> dict[str, Any]:
+        if len(devices) == 1:
+            return {} if devices[0].type == "cpu" else {"device_map": {"": devices[0]}}
+        with loading(self._what), torch.device("meta"):
+            build = chosen.from_config if _is_auto(chosen) else chosen._from_config
+            outline = build(copy.deepcopy(architecture), **self._trust(chosen))
+        return {"device_map": device_map(outline, devices)}
+
+    def _read(self, chosen: Any, placement: dict[str, Any]) -> tuple[nn.Module, list[str]]:
+        """The model, and the names of the weights that were not saved, or were saved with another shape."""
+        with loading(self._what):
+            model, report = chosen.from_pretrained(
+                self.name,
+                dtype=getattr(torch, self.config.dtype),
+                output_loading_info=True,
+                weights_only=not self.config.trust_pickle,
+                **self._trust(chosen),
+                **placement | self.options,
+            )
+        return model, sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+
+    def _trust(self, chosen: Any) -> dict[str, bool]:
+        return {"trust_remote_code": self.config.trust_remote_code} if _is_auto(chosen) else {}
 
 
 def load_processor(config: ModelConfig, model: nn.Module) -> Any:
     """The tokenizer or image processor, or None: data that is token ids or pixels already needs neither."""
-    if config.processor is None and config.build is not None:
-        return None
+    if config.processor is None:
+        return Pretrained(config).processor(model) if config.build is None else None
+    options = Pretrained(config).hub_options(config.processor) if config.build is None else {}
+    return _processor(config.processor, _processor_classes(model), config.trust_remote_code, options)
+
+
+def _processor_classes(model: nn.Module) -> list[str]:
     kinds = {"input_ids": ["AutoTokenizer"], "pixel_values": ["AutoImageProcessor"]}
-    classes = kinds.get(getattr(model, "main_input_name", ""), ["AutoTokenizer", "AutoImageProcessor"])
-    places = [config.processor] if config.processor else [config.adapter, _base_name(config)]
+    return kinds.get(getattr(model, "main_input_name", ""), ["AutoTokenizer", "AutoImageProcessor"])
+
+
+def _processor(place: str, classes: list[str], trusted: bool, options: dict[str, Any]) -> Any:
     failure = None
-    for place in filter(None, places):
-        options = _hub_options(config) if place == config.pretrained else {}
-        for name in classes:
-            try:
-                with _loading(f"model.processor {place}") as transformers:
-                    processor = getattr(transformers, name).from_pretrained(
-                        place, trust_remote_code=config.trust_remote_code, **options
-                    )
-            except Refusal as error:
-                failure = failure or error
-                continue
-            # For a folder with no tokenizer's files, transformers makes one that knows only its special tokens.
-            if not is_tokenizer(processor) or len(processor) > len(processor.get_added_vocab()) + 1:
-                return processor
-    if config.processor:
-        raise failure or Refusal(f"model.processor {config.processor} holds no tokenizer or image processor.")
-    return None
+    for name in classes:
+        try:
+            with loading(f"model.processor {place}") as transformers:
+                processor = getattr(transformers, name).from_pretrained(place, trust_remote_code=trusted, **options)
+        except Refusal as error:
+            failure = failure or error
+            continue
+        # For a folder with no tokenizer's files, transformers makes one that knows only its special tokens.
+        if not is_tokenizer(processor) or len(processor) > len(processor.get_added_vocab()) + 1:
+            return processor
+    raise failure or Refusal(f"model.processor {place} holds no tokenizer or image processor.")
 
 
-def is_tokenizer(processor: Any) -> bool:
-    return hasattr(processor, "convert_ids_to_tokens")
-
-
-def _base_name(config: ModelConfig) -> str:
-    if config.pretrained is not None:
-        return config.pretrained
-    with _loading(f"model.adapter {config.adapter}"):
-        name = require("peft", "model.adapter").PeftConfig.from_pretrained(config.adapter).base_model_name_or_path
-    if not name:
-        raise Refusal(f"The adapter {config.adapter} does not name its base model. Set model.pretrained.")
-    return str(name)
-
-
-def _architecture(config: ModelConfig) -> Any:
-    name = _base_name(config)
-    with _loading(f"model.pretrained {name}") as transformers:
-        return transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=config.trust_remote_code, **config.options
-        )
-
-
-def _model_class(architecture: Any, kind: str, name: str) -> Any:
-    transformers = require("transformers", "model.pretrained")
-    own = next(iter(getattr(architecture, "architectures", None) or []), "")
-    remote = getattr(architecture, "auto_map", None) or {}
-    if kind == "causal_lm" and (own.endswith("ForMaskedLM") or getattr(architecture, "is_encoder_decoder", False)):
-        raise Refusal(f"{name} is a {own or 'sequence-to-sequence model'}, which task.kind=causal_lm does not fit.")
-    as_saved = kind == "custom" or (kind not in _AUTO_CLASSES and "Classification" in own)
-    if as_saved and own and hasattr(transformers, own):
-        return getattr(transformers, own)
-    for auto, target in remote.items() if as_saved else ():
-        if auto.startswith("AutoModel") and target.endswith(f".{own}"):
-            return getattr(transformers, auto)
-    for head in _AUTO_CLASSES.get(kind, _CLASSIFIERS):
-        auto = getattr(transformers, f"AutoModelFor{head}")
-        if type(architecture) in auto._model_mapping or auto.__name__ in remote:
-            return auto
-    raise Refusal(f"{name} is a {architecture.model_type} model, which has no head for task.kind={kind}.")
-
-
-def _trust(config: ModelConfig, model_class: Any) -> dict[str, bool]:
-    return {"trust_remote_code": config.trust_remote_code} if model_class.__name__.startswith("Auto") else {}
-
-
-def _hub_options(config: ModelConfig) -> dict[str, Any]:
-    return {key: value for key, value in config.options.items() if key in _HUB_OPTIONS}
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[Any]:
-    """Gives transformers without its progress bars and reports, and turns its errors into refusals."""
-    transformers = require("transformers", what.partition(" ")[0])
-    settings = transformers.utils.logging
-    verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
-    settings.set_verbosity_error()
-    settings.disable_progress_bar()
-    try:
-        yield transformers
-    except (GradmillError, MemoryError):
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in str(error):
-            reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
-        elif "weights_only" in str(error):
-            reason = "its pickle could run code. Set model.trust_pickle=true if you trust it."
-        raise Refusal(uris.redact(f"Cannot load {what}: {reason}")) from None
-    finally:
-        settings.set_verbosity(verbosity)
-        if bars:
-            settings.enable_progress_bar()
+def _is_auto(chosen: Any) -> bool:
+    return hasattr(chosen, "_model_mapping")

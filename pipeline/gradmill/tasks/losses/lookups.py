@@ -1,0 +1,130 @@
+"""Checks indices on the host before an operation uses them.
+
+A CPU raises on an index that is out of range. A GPU asserts instead, and can compute nothing afterwards.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradmill.spec import IGNORED
+from gradmill.tasks.batching.bounds import Bound, IndexRange
+
+_INDEX_TYPES = (torch.int64, torch.int32)
+_ALONG_AN_AXIS = {"gather", "index_select", "index_add", "index_add_", "scatter", "scatter_", "scatter_add"}
+_CASTS = {"to", "long", "int", "clone", "contiguous", "detach"}
+_MOVES = {"__getitem__", "view", "reshape", "flatten", "squeeze", "unsqueeze", "t", "transpose", "permute", "select"}
+_SPLITS = {"unbind", "split", "chunk"}
+
+
+@dataclass
+class _Origin:
+    """Where in a field of the batch each number of a tensor came from."""
+
+    tensor: Tensor  # held, so that no other tensor gets its id
+    version: int
+    key: str
+    places: Tensor
+
+
+class CheckedLookups(TorchFunctionMode):
+    """Raises IndexError as a CPU would. Given a batch of one sample, it also notes the `bounds` of its fields."""
+
+    def __init__(self, sample: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self.bounds: list[Bound] = []
+        self.steps = 0  # the operations that were reached, which tells how far a failed pass got
+        self._sample = sample or {}
+        self._origins: dict[int, _Origin] = {}
+        for key, value in self._sample.items():
+            if isinstance(value, Tensor):
+                self._note(value, key, torch.arange(value.numel()).view(value.shape))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch._C._are_functorch_transforms_active():  # a tensor under vmap has no values to look at
+            return func(*args, **kwargs)
+        for index, allowed in _lookups(func, args, kwargs):
+            if isinstance(index, Tensor) and index.dtype in _INDEX_TYPES and not index.is_nested:
+                self.steps += 1
+                self._check(index, allowed)
+        result = func(*args, **kwargs)
+        self.steps += 1
+        if args and (origin := self._origin(args[0])):
+            self._follow(origin, func, args[1:], kwargs, result)
+        return result
+
+    def _check(self, index: Tensor, allowed: IndexRange) -> None:
+        if origin := self._origin(index):
+            field, places = self._sample[origin.key], origin.places.unique().tolist()
+            part = () if len(places) == field.numel() else (tuple(field.shape[1:]), tuple(places))
+            self.bounds.append(Bound(origin.key, allowed, *part))
+        values = index.cpu().numpy()
+        if (outside := allowed.outside(values)).any():
+            raise IndexError(allowed.complaint(values[outside][0]))
+
+    def _origin(self, value: Any) -> _Origin | None:
+        origin = self._origins.get(id(value))
+        return origin if origin and origin.version == value._version else None
+
+    def _note(self, tensor: Tensor, key: str, places: Tensor) -> None:
+        if tensor.shape == places.shape and not tensor.is_inference():
+            self._origins[id(tensor)] = _Origin(tensor, tensor._version, key, places)
+
+    def _follow(
+        self, origin: _Origin, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        """An operation that only moves numbers is done to their places too."""
+        name = getattr(func, "__name__", "")
+        options = [*(args[0] if args and isinstance(args[0], tuple) else args), *kwargs.values()]
+        if name in _CASTS and result.dtype in (*_INDEX_TYPES, origin.tensor.dtype):
+            self._note(result, origin.key, origin.places)
+        elif any(isinstance(option, Tensor | torch.dtype) for option in options):
+            return
+        elif name in _MOVES or func == Tensor.T.__get__:  # type: ignore[attr-defined]
+            self._note(result, origin.key, func(origin.places, *args, **kwargs))
+        elif name in _SPLITS:
+            for part, places in zip(result, func(origin.places, *args, **kwargs)):
+                self._note(part, origin.key, places)
+
+
+def _lookups(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[Any, IndexRange]]:
+    """The indices that a call is about to use, each with its range."""
+    name = getattr(func, "__name__", "")
+
+    def argument(position: int, keyword: str, default: Any = None) -> Any:
+        return args[position] if position < len(args) else kwargs.get(keyword, default)
+
+    if func in (F.embedding, F.embedding_bag):
+        yield argument(0, "input"), IndexRange("index", len(argument(1, "weight")))
+    elif func in (F.cross_entropy, F.nll_loss) and (scores := argument(0, "input")).ndim:
+        classes = scores.shape[min(scores.ndim - 1, 1)]
+        yield argument(1, "target"), IndexRange("label", classes, ignored=kwargs.get("ignore_index", IGNORED))
+    elif func is F.one_hot and (classes := argument(1, "num_classes", -1)) > 0:
+        yield argument(0, "input"), IndexRange("label", classes)
+    elif name in _ALONG_AN_AXIS and (table := argument(0, "input")).ndim:
+        yield argument(2, "index"), IndexRange("index", table.shape[argument(1, "dim")])
+    elif name in ("__getitem__", "__setitem__"):
+        yield from _subscripts(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+
+
+def _subscripts(table: Tensor, subscripts: tuple[Any, ...]) -> Iterator[tuple[Any, IndexRange]]:
+    def axes_of(subscript: Any) -> int:
+        if subscript is None or subscript is Ellipsis or isinstance(subscript, bool):
+            return 0
+        return subscript.ndim if isinstance(subscript, Tensor) and subscript.dtype == torch.bool else 1
+
+    axis = 0
+    for subscript in subscripts:
+        if isinstance(subscript, Tensor) and axis < table.ndim:
+            yield subscript, IndexRange("index", table.shape[axis], low=-table.shape[axis])
+        axis += table.ndim - sum(map(axes_of, subscripts)) if subscript is Ellipsis else axes_of(subscript)
