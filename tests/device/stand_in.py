@@ -22,12 +22,14 @@ An index out of range in a lookup, a gather, a scatter or a loss raises nothing 
 either device raises torch.AcceleratorError, until `reset()`.
 """
 
+import ctypes
 import functools
 import importlib
 import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -47,7 +49,8 @@ def install():
     torch.__future__.set_swap_module_params_on_conversion(True)  # `Module.to` cannot change a tensor's class otherwise
     torch.Generator = _Generator
     torch.autograd._engine_run_backward = functools.partial(_run_backward, torch.autograd._engine_run_backward)
-    return tensors.register_factories(), cuda_kernels.register()  # the cache keeps the registrations alive
+    # The cache keeps these alive.
+    return tensors.register_factories(), cuda_kernels.register(), _let_errors_leave_a_backward_pass()
 
 
 def in_own_process(test):
@@ -85,6 +88,21 @@ def _run_backward(run, *arguments, **options):
     threads = torch.autograd.is_multithreading_enabled() and not MACHINE.second_device_used
     with torch.autograd.set_multithreading_enabled(threads):
         return run(*arguments, **options)
+
+
+def _let_errors_leave_a_backward_pass():
+    """Autograd restores the stream while an error unwinds. A Python backend calls Python for that, and aborts.
+
+    The stand-in has no streams, so its C++ guard takes `exchangeStream` from the meta device, which does nothing.
+    """
+    pointer, kinds, exchange_stream = ctypes.c_void_p, torch._C._autograd.DeviceType, 9
+    c10 = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
+    guards = (pointer * 32).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    ours, meta = (pointer.from_address(guards[int(kind)]) for kind in (kinds.PrivateUse1, kinds.Meta))
+    table = (pointer * 64).from_buffer_copy((pointer * 64).from_address(ours.value))
+    table[exchange_stream] = (pointer * 64).from_address(meta.value)[exchange_stream]
+    ours.value = ctypes.addressof(table)
+    return table
 
 
 class _AnyGenerator(type(torch.Generator)):

@@ -28,6 +28,8 @@ class OnDevice(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, held, index):
+        if held.layout != torch.strided:
+            raise NotImplementedError("The stand-in accelerator has no sparse tensors.")
         MACHINE.hold(held.untyped_storage(), index)
         self = Tensor._make_wrapper_subclass(
             cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=torch.device("sim", index)
@@ -108,6 +110,8 @@ def _run(op, args, kwargs):
     written = {id(t.held if isinstance(t, OnDevice) else t): t for t in given} if op._schema.is_mutable else {}
     for tensor in written.values() if changes_shape else ():
         _follow_shape(tensor)
+    if name == "_pack_padded_sequence":  # its batch sizes stay on the host
+        return OnDevice(found[0], index_of(device)), found[1]
     return _wrapped(found, written, index_of(device))
 
 

@@ -57,6 +57,14 @@ def test_memory_runs_out_and_comes_back():
 
 
 @stand_in.in_own_process
+def test_memory_can_run_out_in_a_backward_pass():
+    total = torch.ones(1000, device="sim:0", requires_grad=True).exp().sum()
+    stand_in.limit_memory(torch.sim.memory_allocated() + 100)
+    with pytest.raises(torch.OutOfMemoryError):
+        total.backward()
+
+
+@stand_in.in_own_process
 def test_launches_waits_and_float64_are_counted():
     x = torch.ones(3, 4, device="sim:0")
     with stand_in.counting() as counts:
