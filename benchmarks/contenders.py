@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -17,23 +16,16 @@ Contender = Callable[[Batch], Tensor | None]
 DIM = 4096
 
 
-def _buffers(model: nn.Module) -> Callable[[int], Tensor]:
-    """Every tool writes into a buffer that it reuses."""
-    width, device = sum(p.numel() for p in model.parameters()), next(model.parameters()).device
-    return lru_cache(maxsize=3)(lambda rows: torch.empty(rows, width, device=device))
-
-
 def engine(work: Workload, form: str, params: list[str] | None = None) -> Contender:
     run = gradmill.Engine(work.model, work.fused_loss or work.loss, params, form=form)
     if form == "full":
-        buffer = _buffers(work.model)
-        return lambda batch: run(batch, out=buffer(len(batch[0]))).gradient
+        return lambda batch: run(batch, out=work.buffer(len(batch[0]))).gradient
     return lambda batch: run(batch).gradient if form == "sketch" else run(batch).norm
 
 
 def plain_step(work: Workload, write: bool = False) -> Contender:
     """The batch's one gradient. With `write`, also the output's bytes once: the limit for any tool."""
-    parameters, buffer = list(work.model.parameters()), _buffers(work.model)
+    parameters, buffer = list(work.model.parameters()), work.buffer
 
     def run(batch: Batch) -> None:
         torch.autograd.grad(work.loss(work.model, batch).sum(), parameters)
@@ -44,7 +36,7 @@ def plain_step(work: Workload, write: bool = False) -> Contender:
 
 
 def loop(work: Workload) -> Contender:
-    parameters, buffer = list(work.model.parameters()), _buffers(work.model)
+    parameters, buffer = list(work.model.parameters()), work.buffer
 
     def run(batch: Batch) -> Tensor:
         out = buffer(len(batch[0]))
@@ -57,7 +49,7 @@ def loop(work: Workload) -> Contender:
 
 
 def vmap(work: Workload) -> Contender:
-    weights, buffer = {name: p.detach() for name, p in work.model.named_parameters()}, _buffers(work.model)
+    weights, buffer = {name: p.detach() for name, p in work.model.named_parameters()}, work.buffer
 
     def one(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return work.loss(lambda x: torch.func.functional_call(work.model, weights, (x,)), (x[None], y[None])).sum()
@@ -74,7 +66,7 @@ def opacus(work: Workload) -> Contender:
 
     # Its hooks work in training mode only, and it has no rule for BatchNorm.
     model = GradSampleModule(copy.deepcopy(work.model).train(), loss_reduction="sum")
-    buffer = _buffers(model)
+    buffer = work.buffer
 
     def run(batch: Batch) -> Tensor:
         work.loss(model, batch).sum().backward()

@@ -1,18 +1,18 @@
 """The engine beside its peers, each at its best batch size. Needs neither Ray nor Hydra."""
 
 import argparse
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks import contenders, workloads
+from benchmarks import contenders, engine_on_gpu, workloads
 from benchmarks.contenders import Contender
-from benchmarks.measure import hardware, interleaved, peak_megabytes, seconds
+from benchmarks.measure import hardware, interleaved, peak_megabytes, profile, reported, seconds
 from benchmarks.workloads import Workload
 
 CLASSIFIERS = {
@@ -23,7 +23,7 @@ CLASSIFIERS = {
     "gru": partial(workloads.recurrent, nn.GRU),
 }
 PEERS = ("loop", "vmap", "Opacus", "bergson")
-PLAIN, NORMS = "plain batch step", "gradmill, norms"
+PLAIN, NORMS, EVERY_PARAMETER = "plain batch step", "gradmill, norms", engine_on_gpu.EVERY_PARAMETER
 
 
 def entrants(work: Workload) -> dict[str, Callable[[], Contender]]:
@@ -31,7 +31,7 @@ def entrants(work: Workload) -> dict[str, Callable[[], Contender]]:
         own = {
             "gradmill": partial(contenders.engine, work, "sketch", contenders.linear_weights(work)),
             "bergson": partial(contenders.bergson, work),
-            "gradmill, every parameter": partial(contenders.engine, work, "sketch"),
+            EVERY_PARAMETER: partial(contenders.engine, work, "sketch"),
         }
     else:
         own = {
@@ -56,12 +56,14 @@ def error(name: str, found: Tensor, work: Workload, true: Tensor) -> float:
     return float((norms / torch.linalg.vector_norm(true, dim=1, dtype=torch.float64) - 1).abs().max())
 
 
-def compare(title: str, work: Workload, device: str, rounds: int) -> None:
-    sizes = work.sizes if device == "cpu" else tuple(8 * size for size in work.sizes)
+def compare(title: str, work: Workload, device: str, rounds: int, profiled: bool) -> None:
+    sizes = work.sizes if device == "cpu" else tuple(8 * size for size in work.sizes[-2:])
     small = work.batch(2)
-    true = contenders.loop(work)(small)
+    true = contenders.loop(work)(small).clone()
     runs, facts = {}, {}
     for name, make in entrants(work).items():
+        if name == "loop" and device != "cpu":  # it would take minutes
+            continue
         try:
             run = make()
             first = seconds(partial(run, work.batch(sizes[1])), device)
@@ -95,17 +97,23 @@ def compare(title: str, work: Workload, device: str, rounds: int) -> None:
         print(f"| {name} | {speed[name]:,.0f} | {best[name]} | {first:.2f} | {peak:,.0f} | {shown} |")
     if peers := [name for name in speed if name in PEERS]:
         peer = max(peers, key=speed.__getitem__)
-        print(f"\ngradmill is {speed['gradmill'] / speed[peer]:.2f}x the fastest peer, {peer}.")
+        covered = ", for the same parameters: the linear layers below the head" if work.fused_loss else ""
+        print(f"\ngradmill is {speed['gradmill'] / speed[peer]:.2f}x the fastest peer, {peer}{covered}.")
+        if work.fused_loss:
+            print(f"With every parameter, it is {speed[EVERY_PARAMETER] / speed[peer]:.2f}x {peer}'s rate for its own.")
     print(f"Norms take {speed[PLAIN] / speed[NORMS]:.2f}x the time of a plain batch step.\n", flush=True)
+    if profiled:
+        print(profile(runs["gradmill", best["gradmill"]], device), flush=True)
 
 
-def options(description: str | None, names: list[str]) -> argparse.Namespace:
+def options(description: str | None, names: list[str], default: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names, default=default or names)
     parser.add_argument("--text", type=Path, help="WikiText-2's valid.txt; without it, random weights and tokens")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=2 if torch.cuda.is_available() else 5)
+    parser.add_argument("--profile", action="store_true", help="list the operations that take the engine's time")
     chosen = parser.parse_args()
     torch.set_num_threads(chosen.threads)
     torch.manual_seed(0)
@@ -115,19 +123,30 @@ def options(description: str | None, names: list[str]) -> argparse.Namespace:
     return chosen
 
 
-def main() -> None:
-    chosen = options(__doc__, [*CLASSIFIERS, *workloads.LANGUAGE_MODELS])
+def measure(name: str, chosen: argparse.Namespace, failures: list[str]) -> None:
+    if name == engine_on_gpu.NAME:
+        for dtype in (torch.bfloat16, torch.float32):
+            engine_on_gpu.compare(dtype, chosen.device, failures)
+        return
+    if name in CLASSIFIERS:
+        work, title = CLASSIFIERS[name](chosen.device), f"{name}, full"
+    else:
+        work = workloads.language_model(name, chosen.text, chosen.device)
+        title = f"{name}, sketch" + ("" if chosen.text else ", random weights")
+    compare(title, work, chosen.device, chosen.rounds, chosen.profile)
+
+
+def main() -> int:
+    on_gpu, on_cpu = [engine_on_gpu.NAME, *CLASSIFIERS], [*CLASSIFIERS, *workloads.LANGUAGE_MODELS]
+    chosen = options(__doc__, [*on_cpu, engine_on_gpu.NAME], on_gpu if torch.cuda.is_available() else on_cpu)
+    failures: list[str] = []
     for name in chosen.only:
-        if name in CLASSIFIERS:
-            work, title = CLASSIFIERS[name](chosen.device), f"{name}, full"
-        elif not find_spec("transformers"):
-            print(f"{name} is left out: transformers is not installed.")
-            continue
-        else:
-            work = workloads.language_model(name, chosen.text, chosen.device)
-            title = f"{name}, sketch" + ("" if chosen.text else ", random weights")
-        compare(title, work, chosen.device, chosen.rounds)
+        with reported(name, failures):
+            measure(name, chosen, failures)
+    if failures:
+        print(f"\nFailed: {'; '.join(failures)}.")
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,7 +4,9 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +44,32 @@ def interleaved(works: dict[Key, Work], device: str, rounds: int = 5, at_least: 
     """The median seconds of each, taking turns so that a slow spell of the machine hits all alike."""
     times = [{name: seconds(work, device, at_least) for name, work in works.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in times) for name in works}
+
+
+@contextmanager
+def reported(title: str, failures: list[str]) -> Iterator[None]:
+    """Prints a failure and notes its title, so that the benchmarks after it still run."""
+    try:
+        yield
+    except ImportError as error:
+        print(f"{title} is left out: {error}", flush=True)
+    except Exception:
+        print(f"{title} failed:\n{traceback.format_exc(limit=-6)}", flush=True)
+        failures.append(title)
+
+
+def profile(work: Work, device: str, most: int = 12) -> str:
+    """The operations that take most of one call's time on a device."""
+    took = seconds(work, device)
+    with torch.profiler.profile() as found:
+        seconds(work, device)
+    on_gpu = device != "cpu"
+    events = [event for event in found.key_averages() if event.key.startswith("aten::")]
+    times = {event: event.self_device_time_total if on_gpu else event.self_cpu_time_total for event in events}
+    lines = [f"A call takes {1e3 * took:.1f} ms, and its operations {sum(times.values()) / 1e3:.1f} ms."]
+    for event in sorted(times, key=times.__getitem__, reverse=True)[:most]:
+        lines.append(f"{times[event] / 1e3:9.2f} ms {event.count:6} calls  {event.key}")
+    return "\n".join(lines)
 
 
 def peak_megabytes(work: Work, device: str) -> float:

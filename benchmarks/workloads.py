@@ -14,13 +14,33 @@ TOKENS = 128
 LANGUAGE_MODELS = {"pythia-14m": "EleutherAI/pythia-14m", "distilgpt2": "distilbert/distilgpt2"}
 
 
+def _pythia(width: int, layers: int, heads: int) -> tuple[str, dict[str, int]]:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 50304}
+    return "gpt_neox", {**sizes, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+_ARCHITECTURES = {
+    "pythia-14m": _pythia(128, 6, 4),
+    "pythia-160m": _pythia(768, 12, 12),
+    "distilgpt2": ("gpt2", {"n_layer": 6}),
+}
+
+
 @dataclass
 class Workload:
     model: nn.Module
-    batch: Callable[[int], tuple[Tensor, Tensor]]
+    batch: Callable[..., tuple[Tensor, Tensor]]  # from its size, and for a language model its length
     sizes: tuple[int, ...]  # the batch sizes to try on a CPU
     loss: Callable[[nn.Module, tuple[Tensor, Tensor]], Tensor]
     fused_loss: Callable[[nn.Module, tuple[Tensor, Tensor]], Tensor] | None = None
+    _rows: Tensor | None = None
+
+    def buffer(self, rows: int) -> Tensor:
+        """Every tool writes its full gradients into this one buffer."""
+        if self._rows is None or len(self._rows) < rows:
+            parameters, self._rows = list(self.model.parameters()), None
+            self._rows = parameters[0].new_empty(rows, sum(p.numel() for p in parameters))
+        return self._rows[:rows]
 
 
 def cross_entropy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -83,7 +103,9 @@ class _Recurrent(nn.Module):
 
 
 def recurrent(kind: type[nn.LSTM] | type[nn.GRU], device: str) -> Workload:
-    return classifier(_Recurrent(kind), (32, 64), (32, 128), device)
+    work = classifier(_Recurrent(kind), (32, 64), (32, 128), device)
+    work.model.train()  # the same numbers, but cuDNN has no backward in eval mode
+    return work
 
 
 def language_model(name: str, text: Path | None, device: str) -> Workload:
@@ -91,27 +113,27 @@ def language_model(name: str, text: Path | None, device: str) -> Workload:
     import transformers
 
     if text is None:
-        pythia = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 4}
-        config = transformers.GPTNeoXConfig(vocab_size=50304, **pythia)
-        config = config if name == "pythia-14m" else transformers.GPT2Config(n_layer=6)
-        model, ids = transformers.AutoModelForCausalLM.from_config(config), torch.randint(50257, (1 << 17,))
+        kind, sizes = _ARCHITECTURES[name]
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+        ids = torch.randint(50257, (1 << 17,))
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODELS[name], dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODELS[name])
         ids = torch.tensor(tokenizer(text.read_text(encoding="utf-8")[:700_000], verbose=False)["input_ids"])
 
-    def batch(size: int) -> tuple[Tensor, Tensor]:
-        blocks = ids[: size * TOKENS].view(size, TOKENS).to(device)
+    def batch(size: int, length: int = TOKENS) -> tuple[Tensor, Tensor]:
+        blocks = ids[: size * length].view(size, length).to(device)
         return blocks, F.pad(blocks[:, 1:], (0, 1), value=-100)
 
     def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         logits = model(batch[0], use_cache=False).logits
         losses = F.cross_entropy(logits.flatten(0, 1), batch[1].flatten(), reduction="none")
-        return losses.view_as(batch[1]).sum(1) / (TOKENS - 1)
+        return losses.view_as(batch[1]).sum(1) / (batch[1].shape[1] - 1)
 
     def fused_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         hidden = model.base_model(batch[0], use_cache=False).last_hidden_state
         weight = model.get_output_embeddings().weight
-        return gradmill.head_cross_entropy(hidden, weight, None, batch[1]).sum(1) / (TOKENS - 1)
+        return gradmill.head_cross_entropy(hidden, weight, None, batch[1]).sum(1) / (batch[1].shape[1] - 1)
 
     return Workload(model.to(device).eval(), batch, (1, 2, 4, 8), loss, fused_loss)

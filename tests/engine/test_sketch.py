@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradmill import Engine, Sketch
-from gradmill.engine.reduce import squares
+from gradmill.engine.reduce import costs
 from gradmill.engine.reduce.projection import _random_numbers
 from tests.engine.reference import assert_exact, build, flat, loop, sketched
 from tests.engine.transformers_zoo import REQUIRED
@@ -26,8 +26,8 @@ def test_the_map_never_changes():
 @pytest.mark.parametrize("path", ["convolving", "forming"])
 @pytest.mark.parametrize("name", ["tied_embedding", "attention_sequence_first", "resnet", "saturated", "mixtral"])
 def test_every_path_gives_the_same_sketch(name, path, monkeypatch):
-    monkeypatch.setattr(squares, "forming_cost", lambda _: float("inf") if path == "convolving" else -1e30)
-    monkeypatch.setattr(squares, "tile_size", lambda _: 50)
+    monkeypatch.setattr(costs, "forming", lambda _: float("inf") if path == "convolving" else -1e30)
+    monkeypatch.setattr(costs, "tile_size", lambda _: 50)
     assert_exact(build((ZOO | REQUIRED)[name], torch.float64), 1e-5 if name == "mixtral" else 1e-9, ["sketch", "norm"])
 
 

@@ -11,6 +11,7 @@ from gradmill.engine.graph.separation import separate
 from gradmill.engine.reduce.reducer import reducer_for
 from gradmill.engine.state import true_float32
 from gradmill.errors import SampleTooLarge
+from tests.device import checks
 from tests.engine.reference import assert_exact, build, flat, one_hot_loop, tolerance_for
 from tests.engine.test_head import language_case
 from tests.engine.transformers_zoo import OTHERS, REQUIRED
@@ -47,6 +48,21 @@ def test_sketches_equal_the_cpus(name):
     assert ((found.gradient.cpu() - expected.gradient).norm(dim=1) < 1e-4 * expected.norm).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("path", checks.PATHS)
+def test_hard_factors_are_reduced_exactly(path, dtype):
+    checks.assert_hard_factors_are_reduced_exactly("cuda", path, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_loses_only_its_own_rounding(dtype):
+    checks.assert_half_precision_loses_only_its_own_rounding("cuda", dtype)
+
+
+def test_a_bad_label_spoils_only_its_token():
+    checks.assert_a_bad_label_spoils_only_its_token("cuda")
+
+
 def test_rows_reach_a_pinned_buffer_chunk_by_chunk():
     case = build(lambda: classifier(ZOO["resnet"]().model, 3, 9, 9, rows=300), torch.float32, "cuda")
     engine = gradmill.Engine(case.model, case.loss, memory=1 << 20)
@@ -56,11 +72,11 @@ def test_rows_reach_a_pinned_buffer_chunk_by_chunk():
 
 
 @pytest.mark.parametrize("form", ["full", "sketch", "norm"])
-@pytest.mark.parametrize("name", ["resnet", "transformer_encoder"])
+@pytest.mark.parametrize("name", ["resnet", "transformer_encoder", "saturated", "fused_head"])
 def test_the_backward_pass_never_waits_for_the_device(name, form):
-    case = build(ZOO[name], torch.float32, "cuda")
+    case = build(MODELS[name], torch.float32, "cuda")
     output = reducer_for(gradmill.Engine(case.model, case.loss).layout, form)
-    for mode in ("default", "error"):  # the first pass copies the sketch's signs over
+    for mode in ("default", "error"):  # the first pass loads the libraries
         losses = case.loss(case.model, case.batch)
         torch.cuda.set_sync_debug_mode(mode)
         try:

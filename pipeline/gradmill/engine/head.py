@@ -25,10 +25,21 @@ def head_cross_entropy(
     """Each token's cross-entropy of the logits `(hidden @ weight.T + bias) * scale`, in float32 or better.
 
     `hidden` is [B, T, D] and `labels` is [B, T]; a label of -100 gives 0. With `cap`, logits are `cap * tanh(x / cap)`.
+    A label outside the vocabulary is refused on a CPU. On a GPU, where looking would stall the host, its loss is NaN.
     """
-    wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= len(weight)))]
-    if len(wrong):
+    hidden, labels = hidden.to(weight.device), labels.to(weight.device)
+    ignored, known = labels == IGNORED, labels.clamp(0, len(weight) - 1)
+    if not labels.is_cpu:  # picking the tokens that count would stall it too, so all are computed
+        losses = _apply(hidden.masked_fill(ignored[..., None], 0), weight, bias, known, scale, cap)
+        return losses.masked_fill(known != labels, torch.nan).masked_fill(ignored, 0)
+    if len(wrong := labels[(known != labels) & ~ignored]):
         raise Refusal(f"The label {int(wrong[0])} is outside the model's vocabulary of {len(weight)} tokens.")
+    return _apply(hidden, weight, bias, labels, scale, cap)
+
+
+def _apply(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float, cap: float | None
+) -> Tensor:
     slopes = torch.is_grad_enabled() and hidden.requires_grad
     with torch.autocast(hidden.device.type, enabled=False):
         return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes)
@@ -66,7 +77,7 @@ class _Head:
         return 1 - (logits / self.cap).square_() if self.cap else None
 
     def forward(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, the log of the softmax's denominator, and the losses' gradients at `hidden`, in one sweep.
+        """The losses, the log of the other words' summed exponentials, and the losses' gradients at `hidden`.
 
         The label's own term is kept apart: `1 - p` is then a sum of the others, and stays accurate as p nears 1.
         """
@@ -89,22 +100,22 @@ class _Head:
                     pulled.mul_(fade).addmm_(terms, self.weight[words])
                 else:
                     pulled.mul_(fade).add_(terms.to(hidden.dtype) @ self.weight[words])
-        odds = peak + others.log() - own
+        totals = peak + others.log()
+        odds = totals - own
         losses = torch.logaddexp(odds, torch.zeros_like(odds))
         if slopes:
             own_row = self.weight[labels].to(dtype)
             if (slope := self.slope(own)) is not None:
                 own_row *= slope
             pulled = (pulled / others.clamp(min=1) - own_row) * (odds.sigmoid() * self.scale)
-        return losses[:, 0], (own + losses)[:, 0], pulled
+        return losses[:, 0], totals[:, 0], pulled
 
-    def residuals(self, hidden: Tensor, labels: Tensor, losses: Tensor, totals: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each token's `softmax - one_hot`, block by block."""
-        missed = torch.expm1(-losses)[:, None]
+    def residuals(self, hidden: Tensor, labels: Tensor, totals: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each token's `softmax - one_hot`, block by block, in units of `1 - p`."""
         for words, logits, column, inside in self.blocks(hidden, labels):
             slope = self.slope(logits)
             terms = _exp_(logits.sub_(totals[:, None]))
-            terms.scatter_(1, column, missed.where(inside, terms.gather(1, column)))
+            terms.scatter_(1, column, terms.gather(1, column).masked_fill_(inside, -1))
             yield words.start, terms if slope is None else terms.mul_(slope)
 
 
@@ -120,23 +131,26 @@ class _HeadCrossEntropy(torch.autograd.Function):
         cap: float | None,
         slopes: bool,
     ) -> Tensor:
-        counted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+        if labels.is_cpu:
+            counted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+        else:
+            counted = torch.arange(labels.numel(), device=labels.device)
         rows, targets = hidden.flatten(0, -2)[counted], labels.flatten()[counted].long()
         losses, totals, pulled = _Head(weight, bias, scale, cap).forward(rows, targets, slopes)
-        ctx.save_for_backward(weight, bias, counted, pulled, rows, targets, losses, totals)
+        ctx.save_for_backward(weight, bias, counted, pulled, -torch.expm1(-losses), rows, targets, totals)
         ctx.scale, ctx.cap = scale, cap
         return losses.new_zeros(labels.numel()).index_copy_(0, counted, losses).view(labels.shape)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        weight, bias, counted, pulled, rows, *tokens = ctx.saved_tensors
+        weight, bias, counted, pulled, missed, rows, *tokens = ctx.saved_tensors
         factors = cotangent.flatten()[counted, None]
         at_hidden = pulled.new_zeros(cotangent.numel(), pulled.shape[1]).index_copy_(0, counted, pulled * factors)
         at_weight = at_bias = None
         if any(_awaited(child) for child, _ in ctx.next_functions[1:]):
             at_weight, at_bias = pulled.new_empty(weight.shape), pulled.new_empty(len(weight))
-            factors = factors * ctx.scale
+            factors = factors * missed[:, None] * ctx.scale
             for start, terms in _Head(weight, bias, ctx.scale, ctx.cap).residuals(rows, *tokens):
                 words = slice(start, start + terms.shape[1])
                 at_weight[words], at_bias[words] = terms.T @ (rows * factors), terms.T @ factors[:, 0]
@@ -155,15 +169,22 @@ def _awaited(node: Any) -> bool:
 def _head_rule(site: Site, argument: int) -> Piece:
     if argument == 0:
         raise Unsupported
-    weight, bias, counted, _, *tokens = site.saved("tensors")
-    factors = site.cotangent.flatten()[counted] * site.node.scale
-    owners = site.row_owners(range(site.cotangent.ndim))[counted.cpu()].masked_fill((factors == 0).cpu(), NOBODY)
-    factors, rows, targets, losses, totals = (group(x, owners, site.count) for x in (factors, *tokens))
+    weight, bias, counted, _, missed, *tokens = site.saved("tensors")
+    factors = site.cotangent.flatten()[counted] * missed * site.node.scale
+    shape = site.cotangent.shape
+    if not counted.is_cpu:
+        columns = [site.by_sample(x.unflatten(0, shape), range(len(shape))) for x in (factors, *tokens)]
+    else:
+        owners = site.row_owners(range(len(shape)))[counted].masked_fill(factors == 0, NOBODY)
+        columns = [group(x, owners, site.count) for x in (factors, *tokens)]
+    factors, rows, targets, totals = columns
     totals = totals.masked_fill(factors == 0, torch.inf)  # so that padding gives zeros, and no overflow
     head = _Head(weight, bias, site.node.scale, site.node.cap)
 
     def blocks() -> Iterator[tuple[int, Tensor]]:
-        for start, terms in head.residuals(*(x.flatten(0, 1) for x in (rows, targets, losses, totals))):
+        for start, terms in head.residuals(*(x.flatten(0, 1) for x in (rows, targets, totals))):
             yield start, terms.unflatten(0, factors.shape)
 
-    return Outer(blocks, factors[..., None] * (rows if argument == 1 else 1), len(weight))
+    right = factors[..., None] * (rows if argument == 1 else 1)
+    on_tensor_cores = argument == 1 and rows.dtype == torch.bfloat16 and not rows.is_cpu
+    return Outer(blocks, right.bfloat16() if on_tensor_cores else right, len(weight))

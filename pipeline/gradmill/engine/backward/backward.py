@@ -1,5 +1,6 @@
 """One backward pass that hands each parameter's pieces to a reducer as soon as they are complete."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -19,11 +20,12 @@ from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.graph import Vertex
 from gradmill.engine.graph.separation import Separation
 from gradmill.engine.reduce.reducer import Reduction
-from gradmill.engine.rules import convolution, elementwise, embedding, linear, normalization, shared
+from gradmill.engine.rules import convolution, elementwise, embedding, linear, normalization, recurrent, shared
 from gradmill.engine.rules.registry import RULES
 from gradmill.errors import Refusal
 
-RULE_MODULES = (convolution, elementwise, embedding, head, linear, normalization)  # importing them registers the rules
+# Importing these registers their rules.
+RULE_MODULES = (convolution, elementwise, embedding, head, linear, normalization, recurrent)
 
 
 class Pass:
@@ -36,6 +38,7 @@ class Pass:
         self.slow: dict[int, str] = {}  # target -> the node that was called once for each sample
         self._inbox: dict[Vertex, dict[int, list[Piece]]] = {}
         self._group = GraphExecGroup()
+        self._delivering = threading.RLock()  # autograd runs a thread for each device
         self._unvisited = set(separation.sites)
         self._awaited = Counter(
             [child for vertex in separation.graph.vertices for child, _ in vertex.edges.values() if child.shared]
@@ -54,6 +57,11 @@ class Pass:
     @contextmanager
     def listening(self) -> Iterator[None]:
         handles = [site.node.register_prehook(partial(self._visit, site)) for site in self.separation.sites]
+        if self.reduction.layout.device.type != "cpu":
+            self.reduction.expect(self.separation.elements())
+            # A Python function may overwrite its cotangent or what it saved, of which waiting pieces can be views.
+            functions = [v for v in self.separation.graph.vertices if v.is_python and not v.shared]
+            handles += [vertex.node.register_prehook(self._flush) for vertex in functions]
         try:
             yield
             for site in list(self._unvisited):
@@ -78,7 +86,12 @@ class Pass:
                     continue
             if rest := [argument for argument in arguments if argument not in found]:
                 found |= fallback.at_site(site, rest, partial(self._note_slow, vertex, rest))
-        self._deliver(vertex, arguments, found)
+        with self._delivering:
+            self._deliver(vertex, arguments, found)
+
+    def _flush(self, cotangents: Sequence[Tensor | None]) -> None:
+        with self._delivering:
+            self.reduction.flush()
 
     def _deliver(self, source: Vertex, arguments: Sequence[int], found: dict[int, list[Piece]]) -> None:
         """Hands pieces down, and on through every shared vertex that has then heard from all its users."""
@@ -191,7 +204,7 @@ def _collect(held: list[Piece], pieces: list[Piece]) -> None:
             and isinstance(piece, Dense)
             and (last.offset, last.size) == (piece.offset, piece.size)
         ):
-            held[-1] = Dense(last.values + piece.values, last.offset)
+            held[-1] = Dense(last.values + piece.values.to(last.values.device), last.offset)
         else:
             held.append(piece)
 

@@ -41,7 +41,8 @@ def unpruned(work: Callable[[], T], device: torch.device) -> T:
     results = []
     anchor = torch.zeros((), device=device, requires_grad=True)
     anchor.register_hook(lambda _: results.append(work()))
-    anchor.backward()
+    with torch.autograd.set_multithreading_enabled(False):  # another device's thread may be waiting for this one
+        anchor.backward()
     return results.pop()
 
 

@@ -58,14 +58,15 @@ class IndexedRows:
         if matrices.shape[1] < self.height:
             inside = (index - start).clamp(0, matrices.shape[1] - 1)
             index, values = inside, values.where((inside == index - start)[..., None], 0)
-        matrices.scatter_add_(1, index[..., None].expand_as(values), values)
+        matrices.scatter_add_(1, index[..., None].expand_as(values), values.to(matrices.dtype))
 
 
 @dataclass(slots=True)
 class Outer:
     """The matrix `sum over t of outer(left[b, t], right[b, t])`, plus the rows of a tied embedding.
 
-    A left factor too large to hold is a function that yields it in blocks, as (first column, block).
+    A left factor too large to hold is a function that yields it in blocks, as (first column, block). The
+    largest number of each of its rows should be near 1.
     """
 
     left: Tensor | Blocks  # [B, T, height]
@@ -104,30 +105,44 @@ class Outer:
             self.plus.add_to(matrices)
 
     def tiles(self, elements: int) -> Iterator[tuple[slice, Dense]]:
-        """The formed matrices, about `elements` numbers at a time. Each tile overwrites the one before."""
-        count, width = len(self.right), self.width
-        space = self.right.new_empty(min(max(elements, width), count * self.size))
+        """The formed matrices of some samples, about `elements` numbers at a time. Each tile overwrites the last."""
+        for samples, row, values in self.spaced_tiles(elements, self.width):
+            yield samples, Dense(values, self.offset + row * self.width)
+
+    def spaced_tiles(self, elements: int, pitch: int) -> Iterator[tuple[slice, int, Tensor]]:
+        """Tiles as (samples, first row, [samples, rows * pitch]), with each row padded by zeros to `pitch` numbers."""
+        count, width, most_rows = len(self.right), self.width, max(elements // pitch, 1)
+        space = self.right.new_empty(min(most_rows, count * self.height), pitch, dtype=summing_dtype(self.right))
+        if pitch > width:
+            space[:, width:].zero_()
         for start, left in self.blocks():
-            rows = min(left.shape[2], max(elements // width, 1))
-            step = max(elements // (rows * width), 1)
+            rows = min(left.shape[2], most_rows if most_rows < 64 else most_rows - most_rows % 64)
+            step = most_rows // rows
             for first in range(0, count, step):
                 samples = slice(first, first + step)
                 for row in range(0, left.shape[2], rows):
                     part = left[samples, :, row : row + rows]
-                    tile = space[: len(part) * part.shape[2] * width].view(len(part), -1, width)
-                    multiply(part, self.right[samples], tile)
+                    tile = space[: len(part) * part.shape[2]].view(len(part), -1, pitch)
+                    multiply(part, self.right[samples], tile[..., :width])
                     if self.plus:
-                        self.plus.add_to(tile, start + row, samples)
-                    yield samples, Dense(tile.flatten(1), self.offset + (start + row) * width)
+                        self.plus.add_to(tile[..., :width], start + row, samples)
+                    yield samples, start + row, tile.flatten(1)
 
 
 Piece = Dense | IndexedRows | Outer
 
 
+def summing_dtype(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
+
+
 def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """Writes each sample's `left.T @ right`. The tensor cores sum half-precision factors in float32."""
     _, steps, height = left.shape
     if steps == 1:
-        torch.mul(left.mT, right, out=out)
+        torch.mul(left.mT.to(out.dtype), right, out=out)
+    elif left.dtype != out.dtype:
+        torch.bmm(left.mT, right, out.dtype, out=out)
     elif out.is_cpu and steps <= 16 and height % _STRIP == 0 and height * right.shape[2] > 1 << 19:
         # BLAS clears its output before adding to it. In strips, the second visit finds it in the cache.
         for rows, columns, matrix in zip(left.mT.contiguous(), right.contiguous(), out):
@@ -147,16 +162,16 @@ def formed(pieces: Sequence[Piece], offset: int, size: int) -> Tensor:
     first = leading(pieces[0])
     if len(pieces) == 1 and isinstance(pieces[0], Dense) and pieces[0].size == size:
         return first
-    dtype = torch.promote_types(first.dtype, torch.float32)
+    dtype = summing_dtype(first)
     total = first.new_zeros(len(first), size, dtype=dtype)
     for position, piece in enumerate(pieces):
         part = total[:, piece.offset - offset :][:, : piece.size]
         if isinstance(piece, Dense):
-            part += piece.values
+            part += piece.values.to(first.device)
         elif position == 0:
             piece.to(dtype, first.device).write(part)
         else:
-            part += formed([piece], piece.offset, piece.size)
+            part += formed([piece], piece.offset, piece.size).to(first.device)
     return total
 
 

@@ -24,15 +24,22 @@ class Site:
         self.cotangents = cotangents
         self.count = count  # samples in the batch
         self.alone = alone  # each row should be that of the sample run alone, not of its loss within this batch
+        self.owners: Owners = vertex.owners.get(0, NOBODY)  # of the cotangent's elements
         self._saved: dict[str, Any] = {}
 
     @property
     def cotangent(self) -> Tensor:
         """The gradient at the operation's first output, in float32 or better. It must be the only one in use."""
+        given = self.given
+        return given if given.element_size() >= 4 else given.float()
+
+    @property
+    def given(self) -> Tensor:
+        """The same in its own dtype, for a rule that leaves all rounding to sums in float32."""
         first, *others = self.cotangents
         if first is None or first.is_complex() or first.layout != torch.strided or any(c is not None for c in others):
             raise Unsupported
-        return first if first.element_size() >= 4 else first.float()
+        return first
 
     def shape(self, argument: int) -> Shape:
         return self.vertex.argument_shape(argument)
@@ -50,7 +57,7 @@ class Site:
 
     def by_sample(self, tensor: Tensor, axes: Sequence[int] = (0,)) -> Tensor:
         """`tensor` as [samples, rows, *other axes], padded with zeros. Along `axes` it must match the cotangent."""
-        owners = self.vertex.owners[0]
+        owners = self.owners
         if isinstance(owners, Regular) and len(axes) == 1 and owners.axis == axes[0] == 0:
             return _regular_rows(tensor, owners.run, self.count)
         if not set(varying_axes(owners)) <= set(axes):
@@ -64,7 +71,7 @@ class Site:
 
     def row_owners(self, axes: Sequence[int] = (0,)) -> Tensor:
         """The sample of each row, with `axes` of the cotangent flattened in ascending order."""
-        owners: Owners = self.vertex.owners[0]
+        owners = self.owners
         if not set(varying_axes(owners)) <= set(axes):
             raise Unsupported
         shape = self.vertex.shapes[0]

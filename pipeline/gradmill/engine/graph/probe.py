@@ -19,6 +19,7 @@ from gradmill.engine.graph.owners import NOBODY, ListedOwners, compact, tabulate
 from gradmill.errors import Refusal
 
 _MIXED = -2
+_SMALL = 1 << 18
 
 
 def probe(vertex: Vertex, arguments: Sequence[int], samples: int) -> dict[int, ListedOwners | None]:
@@ -34,7 +35,7 @@ def probe(vertex: Vertex, arguments: Sequence[int], samples: int) -> dict[int, L
     owner_of[0] = NOBODY
 
     noise = {slot: _noise(vertex, slot) for slot in tables}
-    coded = {slot: code_of[table].to(noise[slot].device) for slot, table in tables.items()}
+    coded = {slot: code_of[table].to(noise[slot].device, non_blocking=True) for slot, table in tables.items()}
     if vertex.is_python and len(present) > 1:
         _require_linear(vertex, arguments)
     patterns: dict[int, Tensor] = {}
@@ -45,8 +46,13 @@ def probe(vertex: Vertex, arguments: Sequence[int], samples: int) -> dict[int, L
                 patterns[k] = torch.zeros(gradient.shape, dtype=torch.int32, device=gradient.device)
             patterns[k].add_(gradient.bool(), alpha=1 << bit)
 
-    found = {k: owner_of[compact(pattern).values] for k, pattern in patterns.items()}
+    found = {k: owner_of[_on_host(pattern)] for k, pattern in patterns.items()}
     return {k: None if (owners == _MIXED).any() else ListedOwners(owners) for k, owners in found.items()}
+
+
+def _on_host(pattern: Tensor) -> Tensor:
+    """Compacting waits for the device once for each axis, so a small pattern is copied whole."""
+    return compact(pattern.cpu() if pattern.numel() <= _SMALL else pattern).values
 
 
 @lru_cache(maxsize=256)

@@ -24,15 +24,20 @@ class Reduction:
         self._squares: dict[int, Tensor] = {}
         self._by_sample: Tensor | None = None
 
+    def expect(self, elements: int) -> None:
+        """Learns how many numbers the chunk's graph holds, by which a reduction can size its own buffers."""
+
     def add(self, index: int, pieces: Sequence[Piece]) -> None:
         """Takes all the pieces of one parameter."""
         if not self.layout[index].size:
             return
-        dtype, device = self.layout.dtype, self.layout.device
-        parts = disjoint([piece.to(dtype, device) for piece in pieces])
-        first, *others = [self._take(index, piece) for piece in parts]
-        self._squares[index] = sum(others, first)
+        parts = disjoint([piece.to(self.layout.dtype, self.layout.device) for piece in pieces])
+        for piece in parts:
+            self._note(index, self._take(index, piece))
         self._clear_around(index, parts)
+
+    def flush(self) -> None:
+        """Finishes with every piece that it was given, so that their tensors may change."""
 
     def add_sample(self, sample: int, gradients: Sequence[Tensor | None]) -> None:
         """Takes one sample's whole gradient, in place of any pieces."""
@@ -46,14 +51,19 @@ class Reduction:
         self._by_sample[sample] = row[0]
 
     def finish(self) -> Tensor:
-        """Each sample's norm of each parameter, in float64."""
+        """Completes `out`, and returns each sample's norm of each parameter, in float64."""
         if self._by_sample is not None:
             return self._by_sample
-        for index in range(len(self.layout)):
-            if index not in self._squares:
-                self._squares[index] = torch.zeros(self.count, dtype=torch.float64, device=self.layout.device)
+        self.flush()
+        if unused := [index for index in range(len(self.layout)) if index not in self._squares]:
+            zeros = torch.zeros(self.count, dtype=torch.float64, device=self.layout.device)
+            for index in unused:
+                self._squares[index] = zeros
                 self._clear_around(index, ())
         return torch.stack([self._squares[index] for index in range(len(self.layout))], 1).sqrt_()
+
+    def _note(self, index: int, squares: Tensor) -> None:
+        self._squares[index] = self._squares[index] + squares if index in self._squares else squares
 
     def _take(self, index: int, piece: Piece) -> Tensor:
         """Adds the piece to `out`, and returns each sample's squared norm of it."""

@@ -1,51 +1,66 @@
 """The form `sketch`: a short random projection of the gradient that keeps dot products."""
 
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradmill.engine.backward.pieces import Dense, IndexedRows, Piece, formed
+from gradmill.engine.backward.pieces import Dense, IndexedRows, Outer, Piece, formed, leading
 from gradmill.engine.layout import Layout
-from gradmill.engine.reduce import squares
+from gradmill.engine.reduce import costs, squares
+from gradmill.engine.reduce.folding import Folding
 from gradmill.engine.reduce.projection import Projection
-from gradmill.engine.reduce.reducer import Reducer, Reduction
+from gradmill.engine.reduce.reducer import Reducer
+from gradmill.engine.reduce.stacking import StackingReduction
 from gradmill.spec import GradientSpec
 
 
-class SketchReduction(Reduction):
+class SketchReduction(StackingReduction):
     reducer: "SketchReducer"
     out: Tensor
 
     def __init__(self, reducer: "SketchReducer", count: int, out: Tensor) -> None:
         super().__init__(reducer, count, out.zero_())
+        self._sums = {out.device: out}  # each device adds to sketches of its own
 
-    def _take(self, index: int, piece: Piece) -> Tensor:
-        projection, out = self.reducer.projection(index), self.out
-        if isinstance(piece, IndexedRows) and not projection.fits(piece):
-            piece = Dense(formed([piece], piece.offset, piece.size), piece.offset)
-        if isinstance(piece, Dense):
-            projection.add_dense(out, piece)
-            return squares.piece_squares(piece)
-        if isinstance(piece, IndexedRows):
-            projection.add_rows(out, piece)
-            return squares.piece_squares(piece)
+    def flush(self) -> None:
+        super().flush()
+        for device in self._sums.keys() - {self.out.device}:
+            self.out += self._sums.pop(device).to(self.out.device)
 
-        steps = piece.right.shape[1]
-        convolving = squares.gram_cost(piece) + steps * (25 * projection.dim + piece.height) * squares.TRIP
-        if not projection.fits(piece) or convolving > squares.forming_cost(piece) + 3 * squares.TRIP * piece.size:
-            return squares.formed_squares(piece, lambda samples, tile: projection.add_dense(out[samples], tile))
-        folded, first_row = None, piece.offset // piece.width
-        if piece.height > projection.dim or not isinstance(piece.left, Tensor):
-            folded = out.new_zeros(self.count, steps, projection.dim)
-            fold = partial(projection.fold_block, folded)
-            found = squares.gram_squares(piece, lambda start, left: fold(first_row + start, left))
-        else:
-            found = squares.gram_squares(piece)
-        projection.add_outer(out, piece, folded)
-        if piece.plus:
-            projection.add_rows(out, piece.plus)
+    def _workspace(self) -> int:
+        return self.out.numel()
+
+    def _take_stack(self, indices: Sequence[int], piece: Piece) -> Tensor:
+        device = leading(piece).device
+        if device not in self._sums:
+            self._sums[device] = torch.zeros_like(self.out, device=device)
+        projections = [self.reducer.projection(index, device) for index in indices]
+        folding = Folding(projections, piece, self._sums[device], self._tile(piece))
+        found = _add_outer(folding, piece) if isinstance(piece, Outer) else _add_values(folding, piece)
+        folding.finish()
         return found
+
+
+def _add_values(folding: Folding, piece: Dense | IndexedRows) -> Tensor:
+    if isinstance(piece, IndexedRows) and folding.fits(piece):
+        folding.add_rows(piece)
+    else:
+        piece = Dense(formed([piece], piece.offset, piece.size), piece.offset)
+        folding.add_dense(piece)
+    return squares.piece_squares(piece, folding.tile)
+
+
+def _add_outer(folding: Folding, piece: Outer) -> Tensor:
+    if not folding.fits(piece):
+        total = piece.right.new_zeros(len(piece.right), dtype=torch.float64)
+        for samples, tile in piece.tiles(folding.tile):
+            folding.add_dense(tile, samples)
+            total[samples].add_(squares.row_squares(tile.values))
+        return total
+    if costs.gram(piece) + costs.convolving(piece, folding.dim) < costs.forming(piece) + costs.folding(piece):
+        return folding.add_by_convolving(piece)
+    return folding.add_by_forming(piece)
 
 
 class SketchReducer(Reducer):
@@ -55,9 +70,9 @@ class SketchReducer(Reducer):
         super().__init__(layout, spec)
         self._projections: dict[tuple[int, torch.dtype, torch.device], Projection] = {}
 
-    def projection(self, index: int) -> Projection:
+    def projection(self, index: int, device: torch.device | None = None) -> Projection:
         assert self.spec.sketch
-        key = index, self.layout.dtype, self.layout.device
+        key = index, self.layout.dtype, device or self.layout.device
         if key not in self._projections:
             entry = self.layout[index]
             name = self.spec.names[index] if self.spec.names else entry.name

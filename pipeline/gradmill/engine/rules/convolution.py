@@ -10,7 +10,7 @@ from torch import Tensor
 from gradmill.engine.backward.pieces import Outer, Piece
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.owners import Shape
-from gradmill.engine.reduce.squares import tile_size
+from gradmill.engine.reduce.costs import tile_size
 from gradmill.engine.rules.elementwise import total
 from gradmill.engine.rules.registry import register_rule
 

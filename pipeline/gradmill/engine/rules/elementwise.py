@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gradmill.engine.backward.pieces import summing_dtype
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.owners import Regular, Shape
 from gradmill.engine.rules.registry import register_rule
@@ -15,7 +16,7 @@ def unbroadcast(site: Site, gradient: Tensor, shape: Shape) -> Tensor:
 
 
 def total(rows: Tensor) -> Tensor:
-    return rows[:, 0] if rows.shape[1] == 1 else rows.sum(1)
+    return rows[:, 0] if rows.shape[1] == 1 else rows.sum(1, dtype=summing_dtype(rows))
 
 
 def scaled(values: Tensor, factor: float) -> Tensor:
@@ -24,7 +25,8 @@ def scaled(values: Tensor, factor: float) -> Tensor:
 
 @register_rule("ExpandBackward0", "AddBackward1")
 def expand(site: Site, argument: int) -> Tensor:
-    return unbroadcast(site, site.cotangent, site.shape(argument))
+    gradient = unbroadcast(site, site.given, site.shape(argument))
+    return gradient.to(summing_dtype(gradient))
 
 
 @register_rule("AddBackward0")

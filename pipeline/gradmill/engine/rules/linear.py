@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from gradmill.engine.backward.calls import call, unpruned
 from gradmill.engine.backward.pieces import Outer, Piece
 from gradmill.engine.backward.site import Site, Unsupported, group
-from gradmill.engine.rules.elementwise import expand, scaled, total
+from gradmill.engine.rules.elementwise import expand, scaled
 from gradmill.engine.rules.registry import register_rule
 
 
@@ -20,14 +19,14 @@ def _factors(site: Site, cotangent: Tensor, other: Tensor, right_is_shared: bool
 
 @register_rule("MmBackward0")
 def mm(site: Site, argument: int) -> Piece:
-    return Outer.of(*_factors(site, site.cotangent, site.saved("self" if argument else "mat2"), argument == 1))
+    return Outer.of(*_factors(site, site.given, site.saved("self" if argument else "mat2"), argument == 1))
 
 
 @register_rule("AddmmBackward0")
 def addmm(site: Site, argument: int) -> Tensor | Piece:
     if argument == 0:
         return scaled(expand(site, 0), site.saved("beta"))
-    cotangent = scaled(site.cotangent, site.saved("alpha"))
+    cotangent = site.given if site.saved("alpha") == 1 else site.cotangent * site.saved("alpha")
     return Outer.of(*_factors(site, cotangent, site.saved("mat1" if argument == 2 else "mat2"), argument == 2))
 
 
@@ -49,23 +48,13 @@ def mv(site: Site, argument: int) -> Piece:
 
 @register_rule("GroupedMmBackward0")
 def routed_experts(site: Site, argument: int) -> list[Piece]:
-    if argument != 1 or len(site.shape(1)) != 3 or site.cotangent.ndim != 2:
+    if argument != 1 or len(site.shape(1)) != 3 or site.given.ndim != 2:
         raise Unsupported
     _, height, width = site.shape(1)
-    operands, owners, ends = (site.saved("self"), site.cotangent), site.row_owners(), site.saved("offs").tolist()
+    operands, owners, ends = (site.saved("self"), site.given), site.row_owners(), site.saved("offs").tolist()
     pieces: list[Piece] = []
     for expert, (start, end) in enumerate(zip([0, *ends], ends)):
         if end > start:
             left, right = (group(rows[start:end], owners[start:end], site.count) for rows in operands)
             pieces.append(Outer.of(left, right, expert * height * width))
     return pieces
-
-
-@register_rule("ThnnFusedLstmCellBackward0", "ThnnFusedGruCellBackward0")
-def recurrent_bias(site: Site, argument: int) -> Tensor:
-    """CUDA's cells add the two biases to the two sets of gates, which are their first arguments."""
-    gates = argument - 3
-    if gates not in site.vertex.edges or 0 not in site.vertex.owners:
-        raise Unsupported
-    device = site.vertex.like(0)["device"]
-    return total(site.by_sample(unpruned(lambda: call(site.vertex, site.cotangents, [gates]), device)[gates]))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gradmill.engine.backward.pieces import summing_dtype
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.flow import BATCH_NORMS
 from gradmill.engine.rules.elementwise import total
@@ -17,11 +18,14 @@ def _cotangent(site: Site, argument: int) -> Tensor:
 
 @register_rule("NativeLayerNormBackward0")
 def layer_norm(site: Site, argument: int) -> Tensor:
-    gradient = _cotangent(site, argument)
+    if argument == 0:
+        raise Unsupported
+    gradient = site.given
     if argument == 1:
-        centred = site.saved("input").to(gradient.dtype) - site.saved("result1")
-        gradient = centred.mul_(site.saved("result2")).mul_(gradient)
-    return total(site.by_sample(gradient, range(gradient.ndim - len(site.shape(argument)))))
+        mean = site.saved("result1")
+        gradient = (site.saved("input") - mean.to(summing_dtype(mean))).mul_(site.saved("result2")).mul_(gradient)
+    gradient = total(site.by_sample(gradient, range(gradient.ndim - len(site.shape(argument)))))
+    return gradient.to(summing_dtype(gradient))
 
 
 @register_rule("FusedRmsNormBackward0")
