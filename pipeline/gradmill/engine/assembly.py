@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradmill.engine.chunk import Chunk
+from gradmill.engine.devices import release_cached_memory
 from gradmill.engine.reduce.reducer import Reducer
 from gradmill.engine.results import Result
 from gradmill.engine.transfer import Transfer
@@ -75,8 +76,7 @@ class Assembly:
     def release_memory(self) -> None:
         self._transfer.wait()
         gc.collect()
-        if self._layout.device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_cached_memory(self._layout.device)
 
     def result(self) -> Result:
         self._transfer.wait()

@@ -44,6 +44,11 @@ class Forward:
         self.hooked = False  # whether gradient hooks have been seen on the model's modules or activations
         self._rewind: Callable[[], None] = lambda: None
 
+    @property
+    def device(self) -> torch.device:
+        """Where a batch goes: to the first layers of a model that is spread over several devices."""
+        return next(self.model.parameters()).device
+
     @contextmanager
     def ready(self, selected: Sequence[Tensor]) -> Iterator[None]:
         self.hooked |= any(module._backward_hooks or module._backward_pre_hooks for module in self.model.modules())
@@ -115,7 +120,11 @@ def _separated(graph: Graph, count: int, hooked: bool) -> Separation:
 
 def _unpadded(rows: Tensor, mask: Tensor | None) -> list[Tensor]:
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    return list(rows) if mask is None else list(rows[mask.bool()].split(mask.sum(1).long().tolist()))
+    if mask is None:
+        return list(rows)
+    mask = mask.cpu().bool()  # the one wait for the device
+    places = mask.flatten().nonzero()[:, 0].to(rows.device, non_blocking=True)
+    return list(rows.flatten(0, mask.ndim - 1).index_select(0, places).split(mask.flatten(1).sum(1).tolist()))
 
 
 def _token_gradients(losses: Losses, reducer: Reducer, hooked: bool) -> list[Tensor]:
@@ -124,15 +133,15 @@ def _token_gradients(losses: Losses, reducer: Reducer, hooked: bool) -> list[Ten
     assert tokens is not None
     reducer = reducer if reducer.spec.sketch else reducer_for(reducer.layout, "norm")
     counted = torch.ones_like(tokens, dtype=torch.bool) if losses.token_mask is None else losses.token_mask.bool()
-    rank, lengths = counted.cumsum(1) * counted, counted.sum(1)
+    rank, lengths = counted.cumsum(1) * counted, counted.sum(1).tolist()
     separation = (
         _separated(Graph(tokens, reducer.layout.parameters), len(tokens), hooked) if tokens.requires_grad else None
     )
     found = []
-    for position in range(1, int(lengths.max()) + 1):
+    for position in range(1, max(*lengths, 1) + 1):
         reduction = reducer.start(len(tokens))
         if separation:
             Pass(separation, reduction, alone=True).run(tokens, (rank == position).to(tokens.dtype), retain_graph=True)
         norms = reduction.finish().norm(dim=1)
         found.append(norms.to(reducer.layout.dtype) if reduction.out is None else reduction.out)
-    return [rows[:length].clone() for rows, length in zip(torch.stack(found, 1), lengths.tolist())]
+    return [rows[:length].clone() for rows, length in zip(torch.stack(found, 1), lengths)]

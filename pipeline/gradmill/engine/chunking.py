@@ -2,28 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from gradmill.engine.batches import tensors
+from gradmill.engine.devices import allocated_memory, free_memory, peak_memory
 
 _FIRST_ROWS = 4
 _PATIENCE = 4  # successes before a chunk grows
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [1 << 32]  # where the system does not say
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/meminfo").read_text().splitlines()
-        limits = [1024 * int(next(line for line in lines if line.startswith("MemAvailable")).split()[1])]
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) // 2)
-    return min(limits)
+_USABLE = 0.6  # of `memory` on an accelerator; the rest is for the reducer's working space
+_BACKWARD_ROOM = 1.5  # a backward pass peaks at about this multiple of what its forward pass keeps
 
 
 def _keep_freed_memory() -> None:
@@ -47,6 +36,9 @@ class Chunker:
         self._successes = 0
         self._patience = _PATIENCE
         self._has_grown = False
+        self._accelerators: list[torch.device] = []
+        self._before: list[tuple[int, int]] = []  # each accelerator's bytes and peak as the chunk began
+        self._kept_bytes = 0  # by the last forward pass, as the accelerators counted them
 
     @property
     def measured(self) -> bool:
@@ -54,17 +46,26 @@ class Chunker:
 
     def rows(self, left: int, row_elements: float) -> int:
         """How many of the rows that are left go in the next chunk. Chunks come out even, with no small last one."""
-        fitting = self._budget / self._bytes_per_element if self.measured else _FIRST_ROWS * row_elements
+        if self.measured:
+            fitting = self._budget / self._bytes_per_element
+        elif self._memory and self._accelerators:
+            fitting = row_elements  # nothing is known yet, and two rows may already be too many
+        else:
+            fitting = _FIRST_ROWS * row_elements
         most = max(int(min(self._limit, self._share * fitting) / row_elements), 1)
         return -(-left // -(-left // most))
 
+    def use(self, devices: list[torch.device]) -> None:
+        """Names the devices of the model. One that has moved is measured afresh."""
+        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+        if accelerators != self._accelerators:
+            self._accelerators, self._budget, self._bytes_per_element = accelerators, 0.0, 0.0
+
     def succeeded(self, elements: float, held_bytes: int, device: torch.device) -> None:
         if not self._budget:
-            self._budget = min(self._memory or float("inf"), free_memory(device) / 2)
-            if device.type == "cpu":  # beyond what amortizes reading the weights, larger chunks only miss the cache
-                self._budget = min(self._budget, max(1 << 26, 4 * self._weight_bytes))
-                _keep_freed_memory()
-        self._bytes_per_element = max(held_bytes / elements + self._transient_per_element, 1)
+            self._budget = self._first_budget(device)
+        estimate = max(held_bytes + self._transient_per_element * elements, _BACKWARD_ROOM * self._kept_bytes)
+        self._bytes_per_element = max(estimate / elements, 1)
         self._successes += 1
         if self._successes >= self._patience:
             self._successes = 0
@@ -94,6 +95,7 @@ class Chunker:
 
         modules = [] if self.measured else [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
         handles = [module.register_forward_hook(note) for module in modules]
+        self._before = [(allocated_memory(device), peak_memory(device)) for device in self._accelerators]
         try:
             yield
         finally:
@@ -101,3 +103,21 @@ class Chunker:
                 handle.remove()
         if handles:
             self._transient_per_element = 3 * largest / elements
+        kept = [allocated_memory(device) - held for device, (held, _) in zip(self._accelerators, self._before)]
+        self._kept_bytes = max(kept, default=0)
+
+    def check_peak(self) -> None:
+        """Corrects an estimate that let the chunk pass `memory`. Only a new peak shows it, as peaks are not reset."""
+        for device, (held, earlier_peak) in zip(self._accelerators, self._before):
+            peak = peak_memory(device)
+            if self._memory and self.measured and peak > earlier_peak and peak - held > self._memory:
+                self._share *= 0.8 * self._memory / (peak - held)
+
+    def _first_budget(self, device: torch.device) -> float:
+        """The fullest device decides, since any of them may hold most of a chunk."""
+        memory = self._memory or float("inf")
+        if self._accelerators:
+            return max(min(_USABLE * memory, min(map(free_memory, self._accelerators)) / 2), 1)
+        _keep_freed_memory()
+        # Beyond what amortizes reading the weights, larger chunks only miss a CPU's cache.
+        return min(memory, free_memory(device) / 2, max(1 << 26, 4 * self._weight_bytes))

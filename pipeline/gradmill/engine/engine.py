@@ -92,6 +92,8 @@ class Engine:
         """`out`, a [B, width] tensor on any device, receives the gradients and saves an allocation."""
         count = batches.row_count(batch)
         self.layout.follow(self.model)
+        devices = list(dict.fromkeys([parameter.device for parameter in self.model.parameters()]))
+        self._chunker.use(devices)
         with self._forward.ready(self.layout.parameters):
             rows = Assembly(self._reducer, count, self.extra, self._dtype, out)
             row_elements = max(sum([tensor.numel() for tensor in batches.tensors(batch)]) / max(count, 1), 1)
@@ -125,7 +127,7 @@ class Engine:
         try:
             return self._compute(batch, chosen, elements, rows)
         except Exception as error:
-            if not is_out_of_memory(error):
+            if isinstance(error, torch.AcceleratorError) or not is_out_of_memory(error):
                 raise
             reason = str(error).strip().partition("\n")[0]
         # Past the `except` block, whose traceback held the chunk's tensors.
@@ -146,28 +148,39 @@ class Engine:
     def _compute(self, batch: Any, chosen: Sequence[int], elements: float, rows: Assembly) -> list[Sequence[int]]:
         count = len(chosen)
         whole = count == rows.count and isinstance(chosen, range)
-        part = batches.converted(batch if whole else batches.take(batch, chosen), self.layout.device)
+        part = batches.converted(batch if whole else batches.take(batch, chosen), self._forward.device)
         with self._chunker.measuring(self.model, elements):
             losses = self._forward(part, count)
         if self._forward.hooked and count > 1:
             return [chosen]
-        if losses.token_mask is not None and not (counted := losses.token_mask.any(1)).all():
-            empty = _where(chosen, ~counted)
-            rows.reject(empty, Status.NO_TARGET, "No token counts towards this sample's loss.")
-            return [_where(chosen, counted)]
-        # One NaN can spread through a product with a mask, so the others run again without it.
-        if not (finite := losses.per_sample.detach().isfinite()).all():
-            suspects = _where(chosen, ~finite)
-            return [_where(chosen, finite), *self._isolate(suspects, count, "loss", rows)]
+        usable = losses.per_sample.detach().isfinite()[None]
+        if losses.token_mask is not None:
+            usable = torch.cat([usable, losses.token_mask.any(1).bool().to(usable.device)[None]])
+        # An accelerator is asked once, after the backward pass, so that it works while the graph is being read.
+        if usable.is_cpu and not usable.all():
+            return self._without_bad_losses(chosen, usable, rows)
 
         chunk = differentiate(losses, self._reducer, self.extra, rows.place(chosen), self._forward.hooked)
         del losses
+        self._chunker.check_peak()
         finite = chunk.param_norms.sum(1).isfinite()
+        flags = torch.cat([finite[None], usable.to(finite.device)]).cpu()
+        finite, usable = flags[0], flags[1:]
+        if not usable.all():
+            return self._without_bad_losses(chosen, usable, rows)
         sound = range(count) if finite.all() else _where(range(count), finite)
         self._learn(chunk, part, sound)
         rows.store(chosen, chunk)
         self._chunker.succeeded(elements, chunk.held_bytes + rows.staged_bytes(count), self.layout.device)
         return [] if len(sound) == count else self._isolate(_where(chosen, ~finite), count, "gradient", rows)
+
+    def _without_bad_losses(self, chosen: Sequence[int], usable: Tensor, rows: Assembly) -> list[Sequence[int]]:
+        """One NaN can spread through a product with a mask, so the others run again without it."""
+        finite, counted = usable[0], usable[1:].all(0)
+        if not counted.all():
+            rows.reject(_where(chosen, ~counted), Status.NO_TARGET, "No token counts towards this sample's loss.")
+            return [_where(chosen, counted)]
+        return [_where(chosen, finite), *self._isolate(_where(chosen, ~finite), len(chosen), "loss", rows)]
 
     def _isolate(self, suspects: list[int], among: int, what: str, rows: Assembly) -> list[Sequence[int]]:
         """Only a sample that is non-finite alone gets the status."""

@@ -1,14 +1,14 @@
 """Per-sample gradients from a forward pass that has already run."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradmill.engine.backward.backward import Pass, explained, gradients_of
 from gradmill.engine.backward.calls import contexts_preserved
-from gradmill.engine.checks.comparison import difference, tolerance
+from gradmill.engine.checks.comparison import Row, difference, tolerance
 from gradmill.engine.graph.graph import Graph
 from gradmill.engine.graph.owners import Regular, merge
 from gradmill.engine.graph.separation import Separation, separate
@@ -141,9 +141,7 @@ class RowCheck:
     def failure(self, norms: Tensor, rows: Tensor | None) -> str | None:
         if self.plain is None or not norms[self.sample].isfinite().all():
             return None
-        error, where = difference(
-            self.reducer, self.plain, norms[self.sample], None if rows is None else rows[self.sample]
-        )
+        error, where = difference(self.reducer, self._replay, Row.of(norms, rows, self.sample))
         if error <= self.tolerance:
             return None
         return (
@@ -151,6 +149,11 @@ class RowCheck:
             "gradient hook, a custom `backward` or a registered rule mixes the samples, or differs from call to call. "
             "Make it treat each sample by itself, or remove it."
         )
+
+    def _replay(self, take: Callable[[int, Tensor], None]) -> None:
+        for index, gradient in enumerate(self.plain or ()):
+            if gradient is not None:
+                take(index, gradient.to_dense())
 
     def require(self, norms: Tensor, rows: Tensor | None) -> None:
         if failure := self.failure(norms, rows):

@@ -1,15 +1,15 @@
 """Puts a model in the state in which its samples can be separated, and puts it back."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradmill.engine.backends import eager, pooling_channels_last, true_float32, unfused
 from gradmill.engine.graph.graph import Graph
 from gradmill.engine.layout import Layout
 from gradmill.errors import Refusal
@@ -45,25 +45,19 @@ def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(eager())
-        if selected[0].is_cuda:
-            stack.enter_context(true_float32())
+        stack.enter_context(true_float32(cpu_only=all(p.is_cpu for p in parameters)))
         for module in modules:
             if isinstance(module, nn.RNNBase):
-                stack.enter_context(_unfused(module))
+                stack.enter_context(unfused(module))
             elif type(module) is nn.MaxPool2d and selected[0].is_cpu:
                 if not (module.return_indices or module._forward_hooks):
-                    stack.enter_context(_pooling_channels_last(module))
+                    stack.enter_context(pooling_channels_last(module))
             elif (observing := module._buffers.get("observer_enabled")) is not None:  # ignores eval mode
                 stack.callback(observing.data.copy_, observing.clone())
                 observing.data.zero_()
             elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 rescaled.append((module.weight, module.weight.detach().clone()))  # a lookup rescales its rows
         yield rewind
-
-
-def eager() -> Any:
-    """Nothing can be compiled before the compiler is imported, and importing it takes seconds."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def _set(modules: Sequence[nn.Module], flipped: Sequence[Tensor], training: bool) -> None:
@@ -152,18 +146,6 @@ def is_about_types(error: Exception) -> bool:
 
 
 @contextmanager
-def true_float32() -> Iterator[None]:
-    """By default cuDNN rounds a convolution's operands to ten bits, so a row would depend on its chunk's kernel."""
-    cudnn: Any = torch.backends.cudnn
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_changed(cudnn, "allow_tf32", False))
-        except RuntimeError:  # torch refuses this flag once the newer ones have been set, and never the reverse
-            stack.enter_context(_changed(cudnn.conv, "fp32_precision", "ieee"))
-        yield
-
-
-@contextmanager
 def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
@@ -171,38 +153,3 @@ def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
-
-
-@contextmanager
-def _unfused(rnn: nn.Module) -> Iterator[None]:
-    """A fused RNN is one node with no rule, and cuDNN's has no backward in eval mode. Its plain steps have rules."""
-    with ExitStack() as running:
-
-        def before(module: nn.Module, inputs: object) -> None:
-            running.enter_context(_changed(torch.backends.mkldnn, "enabled", False))
-            running.enter_context(_changed(torch.backends.cudnn, "enabled", False))
-
-        with rnn.register_forward_pre_hook(before), rnn.register_forward_hook(lambda *_: running.close()):
-            yield
-
-
-@contextmanager
-def _pooling_channels_last(pool: nn.Module) -> Iterator[None]:
-    """A CPU pools the same values several times faster in that layout. The model still sees its own."""
-    moved = False
-
-    def before(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-        nonlocal moved
-        moved = len(inputs) == 1 and inputs[0].ndim == 4 and inputs[0].shape[1] >= 8 and inputs[0].is_contiguous()
-        if not moved:
-            return None
-        images = inputs[0].clone(memory_format=torch.channels_last)
-        if images.grad_fn:
-            images.grad_fn.register_prehook(lambda given: tuple(x if x is None else x.contiguous() for x in given))
-        return (images,)
-
-    def after(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        return output.contiguous() if moved else output
-
-    with pool.register_forward_pre_hook(before), pool.register_forward_hook(after, prepend=True):
-        yield

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from gradmill.engine import batches
-from gradmill.engine.checks.comparison import Difference, difference, reduced, tolerance
+from gradmill.engine.checks.comparison import (
+    Difference,
+    PlainPass,
+    Row,
+    difference,
+    reduced,
+    row_difference,
+    stream_gradients,
+    tolerance,
+)
 from gradmill.engine.chunk import Forward, differentiate
-from gradmill.engine.chunking import free_memory
+from gradmill.engine.devices import free_memory
 from gradmill.engine.graph.graph import leaves
 from gradmill.engine.reduce.reducer import Reducer, reducer_for
 from gradmill.engine.state import gradients_set_aside, in_float64, is_about_types
@@ -47,9 +56,7 @@ class Auditor:
             order = list(dict.fromkeys([max(rows), *order]))
 
         def measure(row: int) -> Difference:
-            return difference(
-                self.reducer, self._alone(batch, row), norms[row], None if gradient is None else gradient[row]
-            )
+            return difference(self.reducer, self._alone(batch, row), Row.of(norms, gradient, row))
 
         found = {row: measure(row) for row in order[:samples]}
         if all(error <= allowed for error, _ in found.values()):
@@ -65,16 +72,19 @@ class Auditor:
             return None
         return self._diagnosis(batch, row, found[row])
 
-    def _alone(self, batch: Any, row: int, dtype: torch.dtype | None = None) -> list[Tensor | None]:
-        """By `backward()`, which also reaches parameters that a graph hides."""
+    def _alone(self, batch: Any, row: int, dtype: torch.dtype | None = None) -> PlainPass:
+        """The pass goes to every leaf, and so also reaches parameters that a graph hides."""
         parameters = self.reducer.layout.parameters
-        sample = batches.converted(batches.take(batch, [row]), self.reducer.layout.device, dtype)
-        loss = self.forward(sample, 1).per_sample
-        with gradients_set_aside(list({*parameters, *leaves(loss)})):
+        sample = batches.converted(batches.take(batch, [row]), self.forward.device, dtype)
+
+        def plain(take: Any) -> None:
+            loss = self.forward(sample, 1).per_sample
+            others = list(set(leaves(loss)) - set(parameters))
             if loss.requires_grad:
-                with torch.autocast(loss.device.type, enabled=False):
-                    loss.sum().backward()
-            return [parameter.grad for parameter in parameters]
+                with gradients_set_aside([*parameters, *others]):
+                    stream_gradients(loss, parameters, take, others)
+
+        return plain
 
     def _in_float64(
         self, batch: Any, rows: Sequence[int], row: int, witnesses: Sequence[int]
@@ -93,13 +103,15 @@ class Auditor:
         try:
             with in_float64(self.model), torch.autocast(layout.device.type, enabled=False):
                 layout.refresh()
-                part = batches.converted(batches.take(batch, together), layout.device, torch.float64)
+                part = batches.converted(batches.take(batch, together), self.forward.device, torch.float64)
                 chunk = differentiate(self.forward(part, len(together)), reducer, (), None, hooked)
                 assert chunk.gradient is not None
                 plain = self._alone(batch, row, torch.float64)
-                error, _ = difference(reducer, plain, chunk.param_norms[place], chunk.gradient[place])
-                moves = [difference(reducer, self._alone(batch, w, torch.float64), *rounded[w]) for w in witnesses]
+                error, _ = difference(reducer, plain, Row.of(chunk.param_norms, chunk.gradient, place))
+                moves = [difference(reducer, self._alone(batch, w, torch.float64), rounded[w]) for w in witnesses]
         except (RuntimeError, TypeError, MemoryError) as problem:
+            if isinstance(problem, torch.AcceleratorError):
+                raise
             if is_out_of_memory(problem) or is_about_types(problem):
                 return None
             raise
@@ -109,8 +121,8 @@ class Auditor:
 
     def _diagnosis(self, batch: Any, row: int, found: Difference) -> str:
         opening = f"A sample's gradient of {found.where} differs by {found.error:.1e} from that of the sample run alone"
-        first, second = self._alone(batch, row), self._alone(batch, row)
-        if any(a is not None and b is not None and _apart(a, b) for a, b in zip(first, second)):
+        first, second = (reduced(self.reducer, self._alone(batch, row)) for _ in range(2))
+        if row_difference(self.reducer.layout, first, second).error > tolerance(self.epsilon):
             return (
                 f"{opening}, and two such runs differ too: the forward pass is random even in eval mode. Make dropout "
                 "follow `self.training`, or put the noise in the data."
@@ -126,8 +138,3 @@ class Auditor:
             "divided by the batch's size, padding that is not masked, statistics of the batch, or a rule or "
             "custom `backward` that mixes rows. For gradients within one given batch, use gradmill.grad."
         )
-
-
-def _apart(first: Tensor, second: Tensor) -> bool:
-    first, second = first.to_dense().double(), second.to_dense().double()
-    return bool((first - second).norm() > 1e-3 * first.norm() + 1e-6)

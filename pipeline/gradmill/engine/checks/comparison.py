@@ -1,12 +1,21 @@
 """How far a row of output is from one sample's gradient under plain autograd."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradmill.engine.backward.backward import gradients_of
+from gradmill.engine.backward.pieces import Dense
+from gradmill.engine.layout import Layout
 from gradmill.engine.reduce.reducer import Reducer, reducer_for
+
+# Runs a plain backward pass, and gives each parameter's index and gradient to a function.
+PlainPass = Callable[[Callable[[int, Tensor], None]], None]
 
 
 class Difference(NamedTuple):
@@ -14,33 +23,108 @@ class Difference(NamedTuple):
     where: str
 
 
+class Row(NamedTuple):
+    """One sample's gradient as a reducer leaves it."""
+
+    norms: Tensor  # [parameters]
+    values: Tensor | None  # [width]
+
+    @classmethod
+    def of(cls, norms: Tensor, gradient: Tensor | None, index: int) -> "Row":
+        return cls(norms[index], None if gradient is None else gradient[index])
+
+
 def tolerance(epsilon: float) -> float:
     """The relative error that rounding explains, for a graph whose coarsest dtype has this rounding step."""
     return 1e-7 if epsilon < 1e-10 else 1e-3 if epsilon < 1e-5 else 16 * epsilon
 
 
-def reduced(reducer: Reducer, plain: Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+def stream_gradients(
+    loss: Tensor,
+    parameters: Sequence[Tensor],
+    take: Callable[[int, Tensor], None],
+    others: Sequence[Tensor] = (),
+    retain_graph: bool = False,
+) -> None:
+    """Plain autograd, which lets go of each gradient once `take` has seen it. The pass also reaches `others`."""
+    lock = threading.Lock()  # autograd has a thread for each device
+
+    def seen(index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if index < len(parameters):
+            with lock:
+                take(index, gradient.to_dense())
+        return gradient.new_empty(()).expand_as(gradient) if gradient.layout == torch.strided else None
+
+    targets = {index: tensor for index, tensor in enumerate([*parameters, *others]) if tensor.requires_grad}
+    with ExitStack() as hooks:
+        for index, target in targets.items():
+            hooks.enter_context(_hooked(target, partial(seen, index)))
+        gradients_of(loss, list(targets.values()), retain_graph)
+
+
+@contextmanager
+def _hooked(tensor: Tensor, hook: Callable[[Tensor | None], Tensor | None]) -> Iterator[None]:
+    """An empty table of hooks is dropped: once `Module.to` has swapped a tensor, autograd no longer reads it."""
+    tensor._backward_hooks = tensor._backward_hooks or None
+    try:
+        with tensor.register_hook(hook):
+            yield
+    finally:
+        tensor._backward_hooks = tensor._backward_hooks or None
+
+
+def reduced(reducer: Reducer, plain: PlainPass, also: Callable[[int, Tensor], None] | None = None) -> Row:
     """One gradient's norms by parameter, and its sketch if the form has one."""
     reduction = (reducer if reducer.spec.sketch else reducer_for(reducer.layout, "norm")).start(1)
-    reduction.add_sample(0, plain)
-    return reduction.finish()[0].cpu(), None if reduction.out is None else reduction.out[0].cpu()
+
+    def take(index: int, gradient: Tensor) -> None:
+        reduction.add(index, [Dense(gradient.reshape(1, -1))])
+        if also:
+            also(index, gradient)
+
+    plain(take)
+    return Row.of(reduction.finish(), reduction.out, 0)
 
 
-def difference(reducer: Reducer, plain: Sequence[Tensor | None], norms: Tensor, row: Tensor | None) -> Difference:
-    """The worst parameter's relative error, from its elements if `row` has them and from its norm if not."""
-    layout = reducer.layout
-    expected, sketch = reduced(reducer, plain)
-    errors = (norms.cpu() - expected).abs()
-    if reducer.spec.form.has_slices and row is not None:
-        for index, (entry, gradient) in enumerate(zip(layout, plain)):
-            if gradient is not None:
-                part = row[entry.offset : entry.offset + entry.size].to(gradient.device)
-                errors[index] = torch.linalg.vector_norm(part - gradient.to_dense().flatten(), dtype=torch.float64)
+def difference(reducer: Reducer, plain: PlainPass, found: Row, floor: float = 0.0) -> Difference:
+    """The worst parameter's relative error, from its elements if `found` has them and from its norm if not."""
+    layout, values = reducer.layout, found.values
+    if values is None or not reducer.spec.form.has_slices:
+        return row_difference(layout, reduced(reducer, plain), found, floor)
+    unit = max(float(found.norms.norm()), 1e-30)
+    distances: dict[int, Tensor] = {}
+
+    def measure(index: int, gradient: Tensor) -> None:
+        part = values[layout[index].offset :][: layout[index].size]
+        distances[index] = _distance(part, gradient.flatten(), unit, max(layout.width // 64, 1 << 12))
+
+    expected = reduced(reducer, plain, measure).norms.cpu()
+    errors = (found.norms.cpu() - expected).abs()
+    if distances:
+        errors[list(distances)] = unit * torch.stack([d.to(layout.device) for d in distances.values()]).cpu().double()
+    return _worst(layout, errors, expected, floor)
+
+
+def row_difference(layout: Layout, expected: Row, found: Row, floor: float = 0.0) -> Difference:
+    """A gradient whose norm is below `floor` is judged as if it were that large."""
+    norms = expected.norms.cpu()
+    worst = _worst(layout, (found.norms.cpu() - norms).abs(), norms, floor)
+    if expected.values is None or found.values is None:
+        return worst
+    apart = (found.values.cpu().double() - expected.values.cpu()).norm().nan_to_num(torch.inf)
+    return max(worst, Difference(float(apart) / (max(float(norms.norm()), floor) + 1e-30), "the sketch"))
+
+
+def _worst(layout: Layout, errors: Tensor, expected: Tensor, floor: float) -> Difference:
     # A gradient that is zero in exact arithmetic, such as a key's bias, holds only the rounding of the larger ones.
-    total = float(expected.norm())
+    total = max(float(expected.norm()), floor)
     errors = (errors / (expected + 0.01 * total + 1e-30)).nan_to_num(torch.inf)
-    worst = Difference(float(errors.max()), layout[int(errors.argmax())].name)
-    if sketch is not None and row is not None:
-        apart = float((row.double().cpu() - sketch).norm()) / (total + 1e-30)
-        return max(worst, Difference(apart, "the sketch"))
-    return worst
+    return Difference(float(errors.max()), layout[int(errors.argmax())].name)
+
+
+def _distance(first: Tensor, second: Tensor, unit: float, block: int) -> Tensor:
+    """In multiples of `unit`, so that small squares survive in float32, and a block at a time, to need little room."""
+    pairs = zip(first.split(block), second.split(block))
+    return torch.stack([(a.to(b.device) - b).div_(unit).norm() for a, b in pairs]).norm()

@@ -1,0 +1,51 @@
+"""What the engine asks of a device about its memory, whatever its maker."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_UNKNOWN_FREE_BYTES = 1 << 32
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate there."""
+    if device.type == "cpu":
+        return _free_host_memory()
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return _UNKNOWN_FREE_BYTES
+    free, total = backend.mem_get_info(device)
+    allowed = free + backend.memory_reserved(device)
+    if hasattr(backend, "get_per_process_memory_fraction"):
+        allowed = min(allowed, int(total * backend.get_per_process_memory_fraction(device.index)))
+    return max(allowed - backend.memory_allocated(device), 0)
+
+
+def allocated_memory(device: torch.device) -> int:
+    """The bytes in tensors there now; 0 where the device does not count them."""
+    return _counted(device, "memory_allocated")
+
+
+def peak_memory(device: torch.device) -> int:
+    return _counted(device, "max_memory_allocated")
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
+        empty_cache()
+
+
+def _counted(device: torch.device, counter: str) -> int:
+    count = getattr(torch.get_device_module(device), counter, None)
+    return count(device) if count else 0
+
+
+def _free_host_memory() -> int:
+    limits = [_UNKNOWN_FREE_BYTES]
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        limits = [1024 * int(next(line for line in lines if line.startswith("MemAvailable")).split()[1])]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) // 2)
+    return min(limits)
