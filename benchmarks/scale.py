@@ -1,6 +1,7 @@
 """Start-up, two workers against one, memory, and the driver's cost for a shard."""
 
 import argparse
+import contextlib
 import dataclasses
 import statistics
 import subprocess
@@ -11,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.commands import extract, write_project
-from gradmill.extraction.messages import ShardResult
-from gradmill.extraction.session import Extraction
-from gradmill.extraction.worker import ShardWorker
-from gradmill.jobs import cluster
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.extract import work_of
-from gradmill.jobs.launch import launch
-from gradmill.jobs.pool import run_pool
+from gradmill.config import ExtractJob
+from gradmill.extraction.extraction import Extraction
+from gradmill.jobs.configuration.launch import launch
+from gradmill.jobs.ray import connection
+from gradmill.jobs.ray.pool import RayPool
+from gradmill.stages.stage import Stage
+from gradmill.stages.worker import Worker
 
 SMALL = [16, 32, 10]
 ONE_CORE_EACH = {"gpus_per_worker": 0, "cpus_per_worker": 1}
@@ -63,26 +63,35 @@ def dispatch(folder: Path, scale: float) -> None:
     sections = {"gradient": {"form": "norm"}, "output": {"path": str(folder / "run"), "shard_rows": 1}}
     config = write_project(folder, SMALL, shards, cluster=ONE_CORE_EACH | {"workers": 2}, **sections)
 
-    def measure(job: ExtractJob) -> None:
-        cluster.connect(None)
-        began = time.process_time()
-        with Extraction(job) as run:
-            planning = time.process_time() - began
-            real = ShardWorker(run.worker_spec)(run.pending[0])
+    class Measured(Exception):
+        pass
 
-            def answer(assignment: Any, progress: Any) -> ShardResult:
+    class IdlePool(RayPool):
+        def run(self, stage: Stage) -> float:
+            if stage.is_brief:
+                return super().run(stage)
+            planning, worker = time.process_time() - started, Worker(["cpu"])
+            worker.begin(stage.prepare)
+            real = worker.run(stage.items[0])
+
+            def answer(assignment: Any) -> Any:
                 return dataclasses.replace(real, part=dataclasses.replace(real.part, name=assignment.name))
 
-            work = dataclasses.replace(work_of(run), make_worker=lambda device, memory: answer)
             began = time.process_time()
-            elapsed = run_pool(job.cluster, work)
-            assert len(run.plan.manifest.parts) == shards
-        each = (time.process_time() - began) / shards
-        print(f"{shards:,} shards: planned in {planning:.1f} s of CPU, dispatched and recorded in {elapsed:.0f} s")
-        print(f"The driver's CPU time for each shard: {each * 1e3:.2f} ms")
+            elapsed = super().run(dataclasses.replace(stage, prepare=lambda worker: answer))
+            each = (time.process_time() - began) / shards
+            print(f"{shards:,} shards: planned in {planning:.1f} s of CPU, dispatched and recorded in {elapsed:.0f} s")
+            print(f"The driver's CPU time for each shard: {each * 1e3:.2f} ms")
+            raise Measured
 
+    def measure(job: ExtractJob) -> None:
+        with contextlib.closing(IdlePool(job.cluster)) as pool, contextlib.suppress(Measured):
+            Extraction(job, pool).produce()
+
+    connection.connect(None)
+    started = time.process_time()
     launch("extract", ExtractJob, measure, [str(config)])
-    cluster.disconnect()
+    connection.disconnect()
 
 
 PARTS = {part.__name__: part for part in (start_up, two_workers, memory, dispatch)}

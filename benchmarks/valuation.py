@@ -21,7 +21,8 @@ import gradmill
 from benchmarks import valuation_truth as truth
 from gradmill.data.config import DataConfig
 from gradmill.extraction.config import ExtractionConfig, GradientConfig
-from gradmill.extraction.session import extract_in_process
+from gradmill.extraction.extraction import Extraction
+from gradmill.stages.executor import InProcess
 from gradmill.store.config import OutputConfig
 from gradmill.tasks.config import ModelConfig, TaskConfig
 
@@ -39,7 +40,7 @@ def extract(folder: Path, kind: str, weights: Path, data: tuple[Tensor, Tensor],
         GradientConfig(form="sketch", seed=seed),
         OutputConfig(path=str(folder / "run")),
     )
-    extract_in_process(config)
+    Extraction(config, InProcess()).produce()
     return folder / "run"
 
 

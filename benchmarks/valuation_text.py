@@ -23,7 +23,8 @@ from benchmarks import valuation_truth as truth
 from benchmarks.valuation import show
 from gradmill.data.config import DataConfig
 from gradmill.extraction.config import ExtractionConfig, GradientConfig
-from gradmill.extraction.session import extract_in_process
+from gradmill.extraction.extraction import Extraction
+from gradmill.stages.executor import InProcess
 from gradmill.store.config import OutputConfig
 from gradmill.tasks.config import ModelConfig
 
@@ -82,7 +83,7 @@ def main() -> None:
             gradient=GradientConfig(form="sketch", last=last),
             output=OutputConfig(path=str(folder / name / "run"), overwrite=True),
         )
-        extract_in_process(config)
+        Extraction(config, InProcess()).produce()
         values = gradmill.score(config.output.path, output=folder / name / "scores", overwrite=True).values()
         show(f"gradmill, {name}", roc_auc_score(flipped, values["self_influence"]), time.process_time() - started)
     show("loss alone", roc_auc_score(flipped, values["loss"]), None)

@@ -8,18 +8,11 @@ from importlib import import_module
 
 from gradmill import __version__
 from gradmill.errors import GradmillError, Refusal, suggest
+from gradmill.uris import redact
 
-# Each is the module `gradmill.jobs.<name>`, with a `main(argv)`. It is imported only when it runs.
-COMMANDS = {
-    "extract": "write the per-sample gradients of a model to Parquet",
-    "plan": "list what `extract` would do: parameters, rows, shards and the output's size",
-    "check": "compare a few samples' gradients with finite differences",
-    "score": "value the samples of a finished run",
-    "value": "extract a training set and a query set, then score",
-    "status": "show a run's progress and failures, also while it runs",
-    "verify": "check every part of a run against its manifest",
-}
-_COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS.items())
+from .commands import COMMANDS
+
+_COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, (_, summary) in COMMANDS.items())
 USAGE = f"""\
 usage: gradmill COMMAND [CONFIG] [key=value ...] [--multirun] [--cfg job]
        gradmill status RUN [--json]
@@ -35,6 +28,13 @@ Exit codes: 0 done; 1 failed or interrupted, and the same command resumes; 2 ref
 75 another run holds the output folder."""
 
 
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if not argv or argv[0] in ("-h", "--help", "help"):
@@ -44,10 +44,10 @@ def main(argv: list[str] | None = None) -> int:
         print(f"gradmill {__version__}")
         return 0
 
-    from . import cluster
+    from .ray import connection
 
     logger = logging.getLogger("gradmill")
-    handler = logging.StreamHandler()
+    handler = _AboveTheBar()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> int:
     finally:
         for number in handlers:
             signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        cluster.disconnect()
+        connection.disconnect()
         for number, previous in handlers.items():
             signal.signal(number, previous or signal.SIG_DFL)
         logger.removeHandler(handler)
@@ -68,7 +68,7 @@ def _run(command: str, argv: list[str]) -> int:
     try:
         if command not in COMMANDS:
             raise Refusal(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
-        import_module(f"gradmill.jobs.{command}").main(argv)
+        getattr(import_module(f"gradmill.jobs.commands.{COMMANDS[command][0]}"), command)(argv)
     except GradmillError as error:
         report(f"gradmill: {error}")
         return error.exit_code
@@ -82,8 +82,6 @@ def _run(command: str, argv: list[str]) -> int:
 
 
 def report(message: str) -> None:
-    from gradmill.uris import redact
-
     print(redact(message), file=sys.stderr)
 
 

@@ -23,5 +23,3 @@ def forget_config_folders(monkeypatch, tmp_path_factory):
     for name in set(sys.modules) - before:
         if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path_factory.getbasetemp())):
             del sys.modules[name]
-    if user_code := sys.modules.get("gradmill.jobs.user_code"):
-        user_code._folder = None

@@ -13,12 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradmill
+from gradmill.config import ExtractJob
 from gradmill.engine.rules import registry
-from gradmill.extraction.session import extract_in_process
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
+from gradmill.jobs.configuration.launch import launch
 from tests.docs import ROOT, blocks
 from tests.engine.reference import flat, one_hot_loop
+from tests.extraction.helpers import extract_in_process
 from tests.tasks import hub
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,19 +3,23 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BASE = {"errors", "status", "schemas", "spec", "targets", "uris"}
-PIPELINE = BASE | {"engine", "data", "store", "tasks", "extraction", "valuation", "training"}
+BASE = {"errors", "status", "schemas", "settings", "spec", "targets", "uris"}
+PIPELINE = BASE | {"engine", "data", "store", "tasks", "stages", "extraction", "valuation", "training", "config", "api"}
 # Each part of gradmill, and the other parts that it may import.
 ALLOWED = {
     "__init__": PIPELINE,
     "errors": set(),
     "status": set(),
     "schemas": set(),
+    "settings": {"errors"},
     "spec": {"errors"},
     "targets": {"errors"},
     "uris": {"errors"},
@@ -23,9 +27,12 @@ ALLOWED = {
     "data": BASE,
     "store": BASE,
     "tasks": BASE | {"engine", "data"},
-    "extraction": BASE | {"engine", "data", "store", "tasks"},
-    "valuation": BASE | {"engine", "data", "store", "tasks"},
+    "stages": BASE | {"store"},
+    "extraction": BASE | {"stages", "engine", "data", "store", "tasks"},
+    "valuation": BASE | {"extraction", "stages", "engine", "data", "store", "tasks"},
     "training": BASE | {"engine", "store"},
+    "config": BASE | {"extraction", "stages", "valuation"},
+    "api": PIPELINE,
     "conf": set(),
     "jobs": PIPELINE | {"conf"},
 }
@@ -64,12 +71,38 @@ def test_imports_point_one_way():
     assert wrong == []
 
 
+def test_no_files_import_each_other_and_every_import_resolves_in_place():
+    def name_of(file):
+        return (
+            ".".join(file.relative_to(ROOT).with_suffix("").parts).removeprefix("pipeline.").removesuffix(".__init__")
+        )
+
+    files = {name_of(file): file for _, file in sources()}
+    graph = {name: set() for name in files}
+    for name, file in files.items():
+        package = name if file.stem == "__init__" else name.rpartition(".")[0]
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                assert module in files or module.partition(".")[0] not in ("gradmill", "jobs"), (name, module)
+                wanted = [f"{module}.{alias.name}" for alias in node.names]
+                graph[name] |= {each if each in files else module for each in wanted} & files.keys()
+    graph["gradmill"].clear()  # it imports only for editors, and loads its names on first use
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(file.read_text()) for _, file in sources()]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
         ("from gradmill.jobs.cli import main; main(['--help']); main(['--version'])", "torch ray hydra pyarrow numpy"),
         ("from gradmill.jobs.cli import main; main(['extract', '--cfg', 'job'])", "torch ray"),
-        ("import gradmill.jobs.status, gradmill.jobs.verify; gradmill.open_run", "torch ray hydra"),
+        ("import gradmill.jobs.commands.health; gradmill.open_run", "torch ray hydra"),
         ("from gradmill import *", "ray hydra omegaconf"),
     ],
 )

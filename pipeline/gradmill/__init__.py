@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gradmill.api import extract as extract
+    from gradmill.api import score as score
+    from gradmill.api import value as value
     from gradmill.engine.engine import Engine as Engine
     from gradmill.engine.functional import grad as grad
     from gradmill.engine.functional import input_grad as input_grad
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from gradmill.spec import Sketch as Sketch
     from gradmill.store.reader import open_run as open_run
     from gradmill.training.recorder import Recorder as Recorder
-    from gradmill.valuation.api import score as score
+    from gradmill.valuation.scores import open_scores as open_scores
 
 # Loaded on first use, so that `gradmill --help` and reading a run do not wait for torch.
 _HOMES = {
@@ -27,12 +30,15 @@ _HOMES = {
     "Refusal": "errors",
     "Result": "engine.results",
     "Sketch": "spec",
+    "extract": "api",
     "grad": "engine.functional",
     "head_cross_entropy": "engine.head",
     "input_grad": "engine.functional",
     "open_run": "store.reader",
+    "open_scores": "valuation.scores",
     "register_rule": "engine.rules.registry",
-    "score": "valuation.api",
+    "score": "api",
+    "value": "api",
 }
 __all__ = list(_HOMES)
 

@@ -39,6 +39,10 @@ class Refusal(GradmillError, ValueError):
     exit_code = 2
 
 
+class DifferentJob(Refusal):
+    """The output folder holds the results of a job that differs from this one."""
+
+
 class RunFailed(GradmillError, RuntimeError):
     """Work stopped part-way. What is stored is intact, and the same command resumes."""
 
@@ -96,6 +100,15 @@ def is_resource_error(error: BaseException) -> bool:
 def listed(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     return (", ".join(names[:most]) or "none") + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def readable(size: float) -> str:
+    """A number of bytes, with its unit."""
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} PB"
 
 
 def suggest(name: str, valid: Iterable[str], most: int = 5) -> str:

@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -71,18 +71,37 @@ def built(spec: Any, is_product: Callable[[Any], bool]) -> Any:
 
 def as_json(value: Any) -> Any:
     """A config as plain data. Live objects become LIVE, since they are known by what they compute alone."""
-    if is_dataclass(value) and type(value).__module__.startswith("gradmill."):
-        given = {field.name: getattr(value, field.name) for field in fields(value)}
-        if not isinstance(given.get("build"), str | Mapping | None):  # a dataset may be a plain list
-            given["build"] = LIVE
-        return as_json(given)
-    if isinstance(value, Mapping):
-        return {key: as_json(item) for key, item in value.items()}
+    if _is_section(value) or isinstance(value, Mapping):
+        items = (vars(value) if _is_section(value) else value).items()
+        return {key: LIVE if _is_live(key, item) else as_json(item) for key, item in items}
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value if isinstance(value, str | int | float | None) else LIVE
+    return LIVE if _is_live(None, value) else value
+
+
+def live_objects(config: Any) -> list[Any]:
+    """The objects in a config that were given from Python."""
+    found = []
+    for key, value in (vars(config) if _is_section(config) else config).items():
+        if _is_section(value) or isinstance(value, Mapping):
+            found += live_objects(value)
+        elif _is_live(key, value):
+            found.append(value)
+    return found
+
+
+def _is_section(value: Any) -> bool:
+    return is_dataclass(value) and type(value).__module__.startswith("gradmill.")
+
+
+def _is_live(key: Any, value: Any) -> bool:
+    if key == "build":  # a dataset may be a plain list
+        return not isinstance(value, str | Mapping | None)
+    return not (
+        isinstance(value, str | int | float | list | tuple | Mapping | os.PathLike | None) or _is_section(value)
+    )
 
 
 def require(module: str, purpose: str) -> Any:

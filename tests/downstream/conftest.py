@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from gradmill.engine.results import Losses
-from gradmill.extraction.session import extract_in_process
 from gradmill.spec import EXTRAS
-from tests.extraction.helpers import POISON, changed, job, plain_loop, save_table
+from tests.extraction.helpers import POISON, changed, extract_in_process, job, plain_loop, save_table
 
 FAILED = {0: POISON, 7: np.inf} | dict.fromkeys(range(20, 23), np.nan)  # the last part has no good row
 

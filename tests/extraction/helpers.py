@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,6 +15,9 @@ from torch import nn
 import gradmill
 from gradmill.data.config import DataConfig
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.extraction import Extraction
+from gradmill.stages.config import ClusterConfig
+from gradmill.stages.executor import InProcess
 from gradmill.store.config import OutputConfig
 from gradmill.store.health import verify
 from gradmill.tasks.config import ModelConfig
@@ -74,6 +78,56 @@ def changed(config, **keys):
         section, name = key.split("__")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
     return config
+
+
+def in_process(**cluster):
+    return InProcess(ClusterConfig(**{"retries": 0, **cluster}), "cpu")
+
+
+def extract_in_process(config):
+    return Extraction(config, in_process()).produce()
+
+
+def plan(config):
+    return Extraction(config, in_process()).planned().plan
+
+
+class Stopped(Exception):
+    """Ends a job that a script has left unfinished."""
+
+
+class Scripted(InProcess):
+    """Calls `script(stage, worker)` in place of running a stage that has a title."""
+
+    def __init__(self, script, memory=None):
+        super().__init__(ClusterConfig(worker_memory=memory), "cpu")
+        self.script = script
+
+    def run(self, stage):
+        if not stage.title:
+            return super().run(stage)
+        self.worker.begin(stage.prepare)
+        self.script(stage, self.worker)
+        return 1.0
+
+
+def by_hand(config, memory=None, stops=None):
+    """A decorator that runs an extraction with the function as its script. `stops` is how the job must end."""
+
+    def run(script):
+        def stopping(stage, worker):
+            script(stage, worker)
+            raise Stopped
+
+        with pytest.raises(Stopped) if stops is None else stops:
+            return Extraction(config, Scripted(stopping if stops is None else script, memory)).produce()
+
+    return run
+
+
+def do(stage, worker, items):
+    for item in items:
+        stage.record(item, worker.run(item))
 
 
 def plain_loop(config, *files):

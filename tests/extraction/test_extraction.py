@@ -1,6 +1,7 @@
 import json
 import pickle
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,24 @@ import gradmill
 from gradmill.engine.engine import Engine
 from gradmill.errors import AuditFailed, Refusal, RunFailed, SampleTooLarge
 from gradmill.extraction import sizes
-from gradmill.extraction.plan import plan
-from gradmill.extraction.session import Extraction, extract_in_process
-from gradmill.extraction.worker import ShardWorker
+from gradmill.extraction.summary import describe_plan
+from gradmill.stages.worker import Worker
 from gradmill.store.health import status
 from gradmill.tasks.task import Task
-from tests.extraction.helpers import HUGE, POISON, assert_exact, changed, job, plain_loop, save_table, save_weights
+from tests.extraction.helpers import (
+    HUGE,
+    POISON,
+    assert_exact,
+    by_hand,
+    changed,
+    do,
+    extract_in_process,
+    job,
+    plain_loop,
+    plan,
+    save_table,
+    save_weights,
+)
 
 HELPERS = "tests.extraction.helpers"
 
@@ -51,7 +64,7 @@ def test_rows_keep_their_order_whatever_the_batches(config, monkeypatch, window)
                 yield [indices[at] for at in chosen], batch.select_rows(chosen.tolist())
 
     monkeypatch.setattr(Task, "batches", shuffled)
-    monkeypatch.setattr("gradmill.extraction.worker.window_rows", lambda *_: window)
+    monkeypatch.setattr("gradmill.extraction.shard.window_rows", lambda *_: window)
     extract_in_process(config)
     assert_exact(config)
 
@@ -61,7 +74,7 @@ def test_extra_and_kept_columns_in_every_form(tmp_path, form):
     save_table(tmp_path / "train.parquet", 25, cells={3: np.inf}, source=[f"s{row}" for row in range(25)])
     extra = ["output", "param_norms", "input_gradient"]
     config = changed(job(tmp_path), gradient__form=form, gradient__dim=16, output__extra=extra, data__keep=["source"])
-    manifest = extract_in_process(config).manifest
+    manifest = extract_in_process(config).plan.manifest
     table, expected = pd.read_parquet(tmp_path / "run"), np.delete(plain_loop(config), 3, axis=0)
     assert table.source.tolist() == [f"s{row}" for row in range(25)]
     assert table.status[3] != "ok" and table.loc[3, ["loss", "grad_norm", *extra]].isna().all()
@@ -92,15 +105,16 @@ def test_a_shard_need_not_fit_in_memory(tmp_path, monkeypatch):
         rows_held.append((out.untyped_storage().data_ptr(), out.untyped_storage().nbytes()))
         return call(engine, batch, out)
 
-    with Extraction(config) as run:
-        worker = ShardWorker(run.worker_spec, memory=64 << 20)
+    @by_hand(config, memory=64 << 20)
+    def _(stage, worker):
         monkeypatch.setattr(Engine, "__call__", watched)
         tracemalloc.start()
-        result = worker(run.pending[0])
+        result = worker.run(stage.items[0])
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    (tmp_path / "run" / result.part.name).unlink()
-    assert result.part.bytes > 250e6 and peak < 20e6
+        (tmp_path / "run" / result.part.name).unlink()
+        assert result.part.bytes > 250e6 and peak < 20e6
+
     assert len(set(rows_held)) == 2 and max(size for _, size in rows_held) <= 8 << 20
 
 
@@ -115,10 +129,11 @@ def test_windows_shrink_once_extra_columns_prove_large(tmp_path, monkeypatch):
         result.extra["output"] = [torch.zeros(10_000, dtype=torch.float64)] * counts[-1]
         return result
 
-    with Extraction(config) as run:
+    @by_hand(config, memory=8 * 10 * 80_000 + 10_000, stops=nullcontext())
+    def _(stage, worker):
         monkeypatch.setattr(Engine, "__call__", with_long_outputs)
-        run.record(ShardWorker(run.worker_spec, memory=8 * 10 * 80_000 + 10_000)(run.pending[0]))
-        run.finish()
+        do(stage, worker, stage.items)
+
     assert counts == [16] + [10] * 18 + [4]
     assert_exact(config)
 
@@ -132,13 +147,11 @@ def test_each_shard_is_audited_and_a_mismatch_leaves_no_part(config, tmp_path, m
             result.gradient[:, -3:] *= -1
         audit(engine, batch, result)
 
-    with Extraction(config) as run:
-        worker = ShardWorker(run.worker_spec)
+    @by_hand(config, stops=pytest.raises(AuditFailed, match=r"fc\.bias"))
+    def _(stage, worker):
         monkeypatch.setattr(Engine, "audit", corrupting)
-        run.record(worker(run.pending[0]))
-        run.record(worker(run.pending[1]))
-        with pytest.raises(AuditFailed, match=r"fc\.bias"):
-            worker(run.pending[2])
+        do(stage, worker, stage.items)
+
     assert len(audits) == 3 and len(pd.read_parquet(tmp_path / "run")) == 20
 
 
@@ -164,7 +177,7 @@ def test_too_many_errors_fail_the_run_until_mended_or_allowed(tmp_path, monkeypa
         monkeypatch.setenv("MENDED", "1")
     else:
         config = changed(config, output__max_error_share=0.1)
-    assert extract_in_process(config).manifest.statuses.get("error") == (None if cure == "mend" else 3)
+    assert extract_in_process(config).plan.manifest.statuses.get("error") == (None if cure == "mend" else 3)
     assert_exact(config)
 
 
@@ -187,10 +200,10 @@ def test_a_sample_too_large_is_named_by_its_id(tmp_path):
 
 
 def test_a_worker_refuses_weights_that_changed_after_the_plan(config, tmp_path):
-    with Extraction(config) as run:
+    @by_hand(config, stops=pytest.raises(Refusal, match="other weights"))
+    def _(stage, worker):
         save_weights(tmp_path / "weights.pt", seed=1)
-        with pytest.raises(Refusal, match="other weights"):
-            ShardWorker(pickle.loads(pickle.dumps(run.worker_spec)))
+        Worker(["cpu"]).begin(pickle.loads(pickle.dumps(stage.prepare)))
 
 
 @pytest.mark.parametrize(
@@ -236,8 +249,14 @@ def test_the_plan_names_parameters_and_foretells_the_size(tmp_path):
     build = {"_target_": f"{HELPERS}.Net", "width": 200, "spare": True}
     config = changed(job(tmp_path), model__build=build, model__checkpoint=None, output__shard_rows=None)
     planned = plan(config)
-    assert "hidden.weight  [200, 4]" in str(planned) and "zero for them: spare.weight, spare.bias" in str(planned)
-    assert "Rows:   600" in str(planned) and "Shards: 3" in str(planned) and not (tmp_path / "run").exists()
+    assert "hidden.weight  [200, 4]" in describe_plan(
+        planned
+    ) and "zero for them: spare.weight, spare.bias" in describe_plan(planned)
+    assert (
+        "Rows:   600" in describe_plan(planned)
+        and "Shards: 3" in describe_plan(planned)
+        and not (tmp_path / "run").exists()
+    )
     extract_in_process(config)
     written = sum(path.stat().st_size for path in (tmp_path / "run").rglob("*"))
     assert planned.pending_bytes == pytest.approx(written, rel=0.01)

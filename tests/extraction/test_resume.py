@@ -3,19 +3,29 @@ import logging
 import os
 import random
 import shutil
+from contextlib import nullcontext
 
 import pandas as pd
 import pytest
 
 import gradmill
 from gradmill.errors import Refusal, RunFailed, RunLocked
-from gradmill.extraction.session import Extraction, extract_in_process
-from gradmill.extraction.worker import ShardWorker
-from gradmill.store.folder import DiskFull, Folder, StorageError
+from gradmill.stages.stage import Failure
+from gradmill.store.folder import DiskFull, Folder
 from gradmill.store.health import status, verify
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest
-from tests.extraction.helpers import assert_exact, changed, job, parts_of, save_table, save_weights
+from tests.extraction.helpers import (
+    assert_exact,
+    by_hand,
+    changed,
+    do,
+    extract_in_process,
+    job,
+    parts_of,
+    save_table,
+    save_weights,
+)
 from tests.s3 import KEY, SECRET, s3  # noqa: F401
 from tests.store.helpers import file_size_limit, snapshot
 
@@ -100,25 +110,25 @@ def test_a_lost_manifest_costs_no_part_but_parts_of_another_job_are_not_taken(co
 
 
 def test_a_shard_that_runs_twice_is_stored_once(config, tmp_path):
-    with Extraction(config) as run:
-        worker = ShardWorker(run.worker_spec)
-        first = worker(run.pending[2])
+    @by_hand(config, stops=nullcontext())
+    def extraction(stage, worker):
+        worker.run(stage.items[2])
         before = parts_of(tmp_path / "run")
-        run.note_retry(run.pending[2], "its worker died", out_of_memory=True)
-        worker.shrink()
-        for assignment in reversed(run.pending):
-            run.record(worker(assignment))
-        run.record(first)
-        assert run.finish().computed == 35
-    assert before.items() <= parts_of(tmp_path / "run").items()
+        stage.note_retry(stage.items[2], Failure("its worker died", out_of_memory=True))
+        for item in reversed(stage.items):
+            stage.record(item, worker.run(item, shrinks=1))
+        assert before.items() <= parts_of(tmp_path / "run").items()
+
+    assert extraction.computed == 35
     report = json.loads(status(tmp_path / "run").to_json())
     assert (report["state"], report["retries"], report["out_of_memory_events"]) == ("finished", 1, 1)
     assert_exact(config)
 
 
 def test_a_second_run_is_locked_out_and_status_sees_unreported_parts(config, tmp_path):
-    with Extraction(config) as run:
-        ShardWorker(run.worker_spec)(run.pending[1])
+    @by_hand(config)
+    def _(stage, worker):
+        worker.run(stage.items[1])
         with pytest.raises(RunLocked):
             extract_in_process(changed(config, output__overwrite=True))
         assert f"running, as process {os.getpid()}" in str(status(tmp_path / "run"))
@@ -126,10 +136,13 @@ def test_a_second_run_is_locked_out_and_status_sees_unreported_parts(config, tmp
 
 
 def test_a_worker_that_outlives_its_run_writes_nothing(config, tmp_path):
-    with Extraction(config) as old:
-        worker = ShardWorker(old.worker_spec)
-    with Extraction(changed(config, task__margin=True)), pytest.raises(RunFailed, match="no longer holds"):
-        worker(old.pending[0])
+    old = []
+    by_hand(config)(lambda stage, worker: old.extend([worker, stage.items[0]]))
+
+    @by_hand(changed(config, task__margin=True), stops=pytest.raises(RunFailed, match="no longer holds"))
+    def _(stage, worker):
+        old[0].run(old[1])
+
     assert not parts_of(tmp_path / "run")
 
 
@@ -145,21 +158,22 @@ def test_a_part_that_a_dead_runs_worker_finishes_during_the_plan_is_seen(config,
 
 
 def test_a_part_deleted_during_the_run_is_noticed_before_success(config, tmp_path):
-    with pytest.raises(RunFailed, match="lacks part-00000"), Extraction(config) as run:
-        for result in map(ShardWorker(run.worker_spec), run.pending):
-            run.record(result)
+    @by_hand(config, stops=pytest.raises(RunFailed, match="lacks part-00000"))
+    def _(stage, worker):
+        do(stage, worker, stage.items)
         (tmp_path / "run" / "part-00000.parquet").unlink()
-        run.finish()
+
     assert extract_in_process(config).computed == 10
     assert_exact(config)
 
 
 def test_a_full_disk_keeps_finished_parts(config, tmp_path):
-    with pytest.raises(DiskFull, match="same command resumes"), Extraction(config) as run:
-        worker = ShardWorker(run.worker_spec)
-        run.record(worker(run.pending[0]))
+    @by_hand(config, stops=pytest.raises(DiskFull, match="same command resumes"))
+    def _(stage, worker):
+        do(stage, worker, stage.items[:1])
         with file_size_limit(1000):
-            worker(run.pending[1])
+            worker.run(stage.items[1])
+
     assert len(pd.read_parquet(tmp_path / "run")) == 10 and "No room" in str(status(tmp_path / "run"))
     assert extract_in_process(config).computed == 25
     assert_exact(config)
@@ -215,8 +229,8 @@ def test_added_files_come_last_and_keep_earlier_ids_and_classes(tmp_path):
     extract_in_process(config)
     before = parts_of(tmp_path / "run")
     save_table(tmp_path / "data" / "a.parquet", 3, y=["cat", "dog", "emu"])
-    with Extraction(config):
-        assert not (tmp_path / "run" / "_SUCCESS").exists()
+    by_hand(config)(lambda stage, worker: None)
+    assert not (tmp_path / "run" / "_SUCCESS").exists()
     assert extract_in_process(config).computed == 3 and before.items() <= parts_of(tmp_path / "run").items()
     ids = [f"m.parquet:{row}" for row in range(12)] + [f"a.parquet:{row}" for row in range(3)]
     assert pd.read_parquet(tmp_path / "run").sample_id.tolist() == ids
@@ -257,12 +271,12 @@ def test_a_run_on_s3_survives_errors_and_keeps_its_credentials_to_itself(config,
         Folder(s3.uri("in")).write("train.parquet", file.read())
     remote = changed(config, data__path=s3.uri("in/train.parquet"), output__path=s3.uri("run"))
     s3.fail("PUT", "part-00002.parquet", times=10**6)
-    with pytest.raises(StorageError) as caught:
+    with pytest.raises(RunFailed, match="Outage") as caught:
         extract_in_process(remote)
-    assert (status(s3.uri("run")).state, status(s3.uri("run")).rows) == ("stopped", 20)
+    assert (status(s3.uri("run")).state, status(s3.uri("run")).rows) == ("stopped", 25)
     s3.fail("PUT", "_manifest", times=2)
     summary = extract_in_process(remote)
-    assert summary.computed == 15 and s3.failed >= 3
+    assert summary.computed == 10 and s3.failed >= 3
     assert extract_in_process(remote).computed == 0
     assert_exact(remote, config.data.path)
     assert len(pd.read_parquet(f"{s3.bucket}/run", filesystem=s3.filesystem)) == 35

@@ -3,36 +3,41 @@ import random
 import pytest
 
 from gradmill.errors import Refusal
-from gradmill.jobs.allocation import Node, allocate
-from gradmill.jobs.config import ClusterConfig
+from gradmill.jobs.ray.allocation import Node, allocate
+from gradmill.stages.config import ClusterConfig
 
 GB = 10**9
 HEAD = Node(0, 0, 8 * GB)
 
 
 @pytest.mark.parametrize(
-    ("config", "nodes", "items", "expected"),
+    ("config", "nodes", "expected"),
     [
-        ({}, [Node(2, 0, 16 * GB)], 100, (2, 1, 0)),
-        ({}, [Node(64, 0, 256 * GB)], 100, (8, 8, 0)),
-        ({}, [Node(8, 0, 32 * GB)], 2, (2, 4, 0)),
-        ({}, [Node(8, 0, 3 * GB)], 100, (3, 2, 0)),
-        ({"worker_memory": "8GB"}, [Node(8, 0, 17 * GB)], 100, (2, 4, 0)),
-        ({"workers": 3}, [Node(8, 0, 32 * GB)], 100, (3, 2, 0)),
-        ({"workers": 3}, [Node(2, 0, 32 * GB)], 100, (3, 0.666, 0)),
-        ({"cpus_per_worker": 4}, [Node(8, 0, 32 * GB)], 100, (2, 4, 0)),
-        ({}, [Node(32, 4, 256 * GB)], 100, (4, 1, 1)),
-        ({"gpus_per_worker": 0}, [Node(4, 4, 256 * GB)], 100, (4, 1, 0)),
-        ({"gpus_per_worker": 0.3}, [Node(2, 2, 256 * GB)], 100, (6, 0.333, 0.3)),
-        ({}, [HEAD, Node(16, 8, 99 * GB), Node(8, 1, 99 * GB), Node(64, 0, 99 * GB)], 100, (9, 1, 1)),
-        ({"workers": 4}, [HEAD, Node(6, 0, 99 * GB), Node(10, 0, 99 * GB)], 100, (4, 3, 0)),
-        ({"gpus_per_worker": 1}, [HEAD, HEAD], 100, (1, 1, 1)),
-        ({"workers": 50}, [HEAD, HEAD], 100, (50, 1, 0)),
+        ({}, [Node(2, 0, 16 * GB)], (2, 1, 0)),
+        ({}, [Node(64, 0, 256 * GB)], (8, 8, 0)),
+        ({}, [Node(8, 0, 3 * GB)], (3, 2, 0)),
+        ({"worker_memory": "8GB"}, [Node(8, 0, 17 * GB)], (2, 4, 0)),
+        ({"workers": 3}, [Node(8, 0, 32 * GB)], (3, 2, 0)),
+        ({"workers": 3}, [Node(2, 0, 32 * GB)], (3, 0.666, 0)),
+        ({"cpus_per_worker": 4}, [Node(8, 0, 32 * GB)], (2, 4, 0)),
+        ({}, [Node(32, 4, 256 * GB)], (4, 1, 1)),
+        ({"gpus_per_worker": 0}, [Node(4, 4, 256 * GB)], (4, 1, 0)),
+        ({"gpus_per_worker": 0.3}, [Node(2, 2, 256 * GB)], (6, 0.333, 0.3)),
+        ({}, [HEAD, Node(16, 8, 99 * GB), Node(8, 1, 99 * GB), Node(64, 0, 99 * GB)], (9, 1, 1)),
+        ({"workers": 4}, [HEAD, Node(6, 0, 99 * GB), Node(10, 0, 99 * GB)], (4, 3, 0)),
+        ({"gpus_per_worker": 1}, [HEAD, HEAD], (1, 1, 1)),
+        ({"workers": 50}, [HEAD, HEAD], (50, 1, 0)),
     ],
 )
-def test_workers_and_their_resources(config, nodes, items, expected):
-    allocation = allocate(ClusterConfig(**config), nodes, items, footprint=GB, embedded=len(nodes) == 1)
+def test_workers_and_their_resources(config, nodes, expected):
+    allocation = allocate(ClusterConfig(**config), nodes, footprint=GB, embedded=len(nodes) == 1)
     assert (allocation.workers, allocation.cpus, allocation.gpus) == expected
+
+
+def test_a_stage_with_few_items_gives_its_workers_the_other_cores():
+    node = Node(8, 0, 32 * GB)
+    allocation = allocate(ClusterConfig(), [node], footprint=GB, embedded=True)
+    assert [allocation.threads(node, busy) for busy in (1, 2, 3, 100)] == [8, 4, 2, 1]
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -41,7 +46,7 @@ def test_by_default_every_worker_fits_and_no_gpu_idles(seed):
     share = draw.choice([1, 0.5, 0.25, 0.1])
     nodes = [Node(draw.randint(1, 96), draw.choice([0, 0, 1, 4, 8]), 99 * GB) for _ in range(draw.randint(1, 5))]
     gpus = sum(node.gpus for node in nodes)
-    allocation = allocate(ClusterConfig(gpus_per_worker=share if gpus else None), nodes, 10**6, GB, embedded=False)
+    allocation = allocate(ClusterConfig(gpus_per_worker=share if gpus else None), nodes, GB, embedded=False)
     assert allocation.workers <= sum(map(allocation.slots, nodes))
     assert not gpus or allocation.workers == round(gpus / share)
     for node in nodes:
@@ -62,8 +67,8 @@ def test_memory_sizes(text, size):
         {"worker_memory": "lots"},
         {"worker_memory": 2},
         {"worker_memory": "0GB"},
-        {"workers": 0},
-        {"gpus_per_worker": 2},
+        {"workers": -1},
+        {"gpus_per_worker": 1.5},
         {"retries": -1},
         {"stall_timeout": float("nan")},
     ],

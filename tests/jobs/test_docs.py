@@ -7,12 +7,10 @@ from dataclasses import fields, is_dataclass
 import pytest
 import yaml
 
-from gradmill.jobs.cli import COMMANDS
-from gradmill.jobs.compose import PACKAGED, compose, keys_of
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
-from gradmill.jobs.score import ScoreJob
-from gradmill.jobs.value import ValueJob
+from gradmill.config import ExtractJob, ScoreJob, ValueJob
+from gradmill.jobs.commands import COMMANDS
+from gradmill.jobs.configuration.compose import PACKAGED, compose, keys_of
+from gradmill.jobs.configuration.launch import launch
 from gradmill.valuation.config import ScoreOptions
 from tests.docs import ROOT, blocks
 

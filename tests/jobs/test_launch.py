@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
+from gradmill.config import ExtractJob
 from gradmill.errors import GradmillError, Refusal, RunLocked
-from gradmill.jobs import user_code
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
+from gradmill.jobs.configuration import user_code
+from gradmill.jobs.configuration.launch import launch
 
 MINE = "model: {build: {_target_: my_models.Net, width: 64}}\ndata: {path: train.parquet}\n"
 
@@ -165,9 +165,9 @@ def test_modules_beside_the_config_travel_as_they_were_at_the_start(folder, monk
     for name in [*files, "unrelated/z.py", ".venv/w.py"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("VALUE = 1\n")
-    configs("project/my.yaml")
-    __import__("travel_loose.y")
-    code = user_code.collect()
+    with user_code.importable(folder):
+        __import__("travel_loose.y")
+        code = user_code.collect()
     assert sorted(code.sources) == sorted(files)
 
     (folder / "travel_net.py").write_text("VALUE = 2\n")

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 import gradmill
-from gradmill.extraction.session import extract_in_process
+from gradmill.config import ExtractJob, ValueJob
 from gradmill.jobs.cli import main
-from gradmill.jobs.config import ExtractJob
-from gradmill.jobs.launch import launch
-from gradmill.jobs.value import ValueJob
+from gradmill.jobs.configuration.launch import launch
 from tests.docs import blocks
+from tests.extraction.helpers import extract_in_process
 
 CODE = """
 import torch

@@ -7,12 +7,18 @@ from collections import Counter
 import pytest
 
 from gradmill.errors import Refusal, RunFailed
-from gradmill.jobs import cluster
-from gradmill.jobs.config import ClusterConfig
-from gradmill.jobs.pool import Work, run_pool
+from gradmill.jobs.ray import connection
+from gradmill.stages.config import ClusterConfig
+from gradmill.stages.output import Claim
+from gradmill.stages.saved import saved_stage
+from gradmill.stages.stage import Stage
+from gradmill.store.folder import Folder
+from gradmill.store.lock import Lock
+from gradmill.valuation.plan import RowRange
 from tests.jobs import workers
 from tests.jobs.nodes import Cluster
 from tests.jobs.processes import wait_until
+from tests.jobs.workers import run_pool
 
 ENDLESS = [("rest", None)] * 20_000
 
@@ -24,10 +30,10 @@ class Enough(Exception):
 @pytest.fixture(scope="module")
 def head():
     with contextlib.closing(Cluster()) as nodes:
-        cluster.connect(nodes.address)
+        connection.connect(nodes.address)
         workers.send_by_value()
         yield nodes
-        cluster.disconnect()
+        connection.disconnect()
 
 
 @pytest.fixture
@@ -51,7 +57,7 @@ def places(nodes, count, after_first=lambda: None, **config):
             raise Enough
 
     with pytest.raises(Enough):
-        run_pool(ClusterConfig(address=nodes.address, **config), Work(workers.Puppet, ENDLESS, on_result))
+        run_pool(ClusterConfig(address=nodes.address, **config), Stage(workers.Puppet, ENDLESS, on_result))
     return Counter(seen.values())
 
 
@@ -79,19 +85,18 @@ def test_a_killed_node_costs_no_item(nodes, tmp_path, monkeypatch):
             hung = int((tmp_path / "hanging").read_text())
             nodes.kill(next(node for node in nodes.nodes if hung in [process.pid for process in node.workers()]))
 
-    work = Work(workers.Puppet, items, on_result, lambda item, *why: retries.append(item), output=str(tmp_path))
+    work = Stage(workers.Puppet, items, on_result, lambda item, *why: retries.append(item))
     run_pool(ClusterConfig(address=nodes.address, env=["PASSED_ON"]), work)
     assert sorted(item for item, _ in results) == sorted(items) and retries == [hang]
     (survivor,) = nodes.nodes
     assert dict(results)[hang]["node"] == survivor.facts["id"]
     assert dict(results)[hang]["environment"]["PASSED_ON"] == "yes"
-    assert not (tmp_path / "_probe").exists()
 
 
 def test_resources_that_never_come(nodes):
     config = ClusterConfig(address=nodes.address, gpus_per_worker=1, resource_timeout=1)
     with pytest.raises(RunFailed, match=r"No worker got a place in 1 s.*needs 1 GPU.*has 0 CPU and 0 GPU"):
-        run_pool(config, Work(workers.Puppet, ENDLESS, print))
+        run_pool(config, Stage(workers.Puppet, ENDLESS, print))
 
 
 def test_another_version_is_caught_at_the_start(nodes, tmp_path):
@@ -99,11 +104,12 @@ def test_another_version_is_caught_at_the_start(nodes, tmp_path):
     (tmp_path / "gradmill/__init__.py").write_text("__version__ = '0.0.1'\n")
     nodes.add(env={"PYTHONPATH": str(tmp_path)})
     with pytest.raises(Refusal, match=r"has gradmill 0\.0\.1, but the driver has"):
-        run_pool(ClusterConfig(address=nodes.address), Work(workers.Puppet, ENDLESS, pytest.fail))
+        run_pool(ClusterConfig(address=nodes.address), Stage(workers.Puppet, ENDLESS, pytest.fail))
 
 
 def test_an_output_folder_that_is_not_shared_is_caught_at_the_start(nodes, tmp_path):
     nodes.add(hiding=tmp_path)
-    with pytest.raises(Refusal, match="does not see the output folder"):
-        run_pool(ClusterConfig(address=nodes.address), Work(workers.Puppet, ENDLESS, pytest.fail, output=str(tmp_path)))
-    assert list(tmp_path.iterdir()) == []
+    with Lock(Folder(tmp_path)) as lock, pytest.raises(Refusal, match="does not see the output folder"):
+        stage = saved_stage("Resting", Claim(str(tmp_path), lock.token), workers.Puppet, [RowRange(0, 0, 1, "rest")])
+        run_pool(ClusterConfig(address=nodes.address), stage)
+    assert not list(tmp_path.glob("_work/*"))

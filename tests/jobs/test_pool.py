@@ -1,36 +1,39 @@
 """The pool on a real embedded Ray, with workers that fail in each way."""
 
 import os
+from contextlib import closing
 
 import psutil
 import pytest
 
 from gradmill.errors import Refusal, RunFailed
-from gradmill.jobs import cluster
-from gradmill.jobs.config import ClusterConfig
-from gradmill.jobs.pool import Work, run_pool
+from gradmill.jobs.ray import connection
+from gradmill.jobs.ray.pool import RayPool
+from gradmill.stages.config import ClusterConfig
+from gradmill.stages.stage import Stage
 from tests.jobs import workers
 from tests.jobs.processes import wait_until
+from tests.jobs.workers import run_pool
 
 REST = ("rest", None)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def embedded():
-    cluster.connect(None)
+    connection.connect(None)
     workers.send_by_value()
     yield
-    cluster.disconnect()
+    connection.disconnect()
 
 
 class Outcome:
     def __init__(self, items, make_worker=workers.Puppet):
         self.results, self.retries = [], []
-        self.work = Work(
+        self.work = Stage(
             make_worker,
             items,
-            on_result=lambda item, result: self.results.append((item, result)),
-            on_retry=lambda item, reason, out_of_memory: self.retries.append((item, reason)),
+            record=lambda item, result: self.results.append((item, result)),
+            note_retry=lambda item, failure: self.retries.append((item, failure.summary)),
         )
 
     def run(self, **config):
@@ -55,6 +58,18 @@ def test_workers_have_the_drivers_home_and_directory(tmp_path, monkeypatch):
     assert result["environment"]["HOME"] == os.path.expanduser("~")
     assert result["directory"] == str(tmp_path)
     wait_until(lambda: not psutil.pid_exists(result["pid"]))
+
+
+def test_workers_serve_several_stages_and_keep_what_they_loaded():
+    def prepare(worker):
+        loaded = worker.keep("model", "key", lambda: (os.getpid(), os.urandom(8)))
+        return lambda item: loaded
+
+    found = []
+    with closing(RayPool(ClusterConfig(workers=2))) as pool:
+        for count in (1, 50, 3):
+            pool.run(Stage(prepare, range(count), lambda item, loaded: found.append(loaded)))
+    assert len(found) == 54 and len(set(found)) == len(dict(found)) <= 2
 
 
 def test_hung_workers_are_killed_but_a_slow_one_is_left(tmp_path):

@@ -3,26 +3,28 @@
 import os
 import signal
 import time
+from contextlib import closing
 from pathlib import Path
 
 from gradmill.errors import Refusal, SampleTooLarge
+from gradmill.jobs.ray.pool import RayPool
 
 
 class Puppet:
     """An item is (action, marker). With a marker file the action happens once; without, every time."""
 
-    def __init__(self, device, memory):
-        self.memory, self.shrunk = memory, 0
+    def __init__(self, worker):
+        self.worker, self.shrunk = worker, 0
 
     def shrink(self):
         self.shrunk += 1
 
-    def __call__(self, item, progress):
+    def __call__(self, item):
         action, marker = item
         if marker is None or not os.path.exists(marker):
             if marker:
                 Path(marker).write_text(str(os.getpid()))
-            getattr(self, action)(progress)
+            getattr(self, action)(self.worker.progress)
         import ray
 
         return {
@@ -41,7 +43,9 @@ class Puppet:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def freeze(self, progress):
-        os.kill(os.getpid(), signal.SIGSTOP)
+        # Sent to the process, the signal could go to another thread while this one returned its result and took the
+        # next item, which would then be the one to stall. Sent to this thread, it stops before the call returns.
+        signal.raise_signal(signal.SIGSTOP)
 
     def hang(self, progress):
         time.sleep(3600)
@@ -61,17 +65,17 @@ class Puppet:
         raise SampleTooLarge("sample 7 does not fit")
 
 
-def broken(device, memory):
+def broken(worker):
     raise KeyError("no such layer")
 
 
-def allocator(device, memory):
+def allocator(worker):
     """Its item is a share of the memory it was promised. Returns whether torch could allocate that, and the peak."""
     import torch
 
-    def work(share, progress):
+    def work(share):
         try:
-            torch.ones(int(share * memory), dtype=torch.uint8)
+            torch.ones(int(share * worker.memory), dtype=torch.uint8)
         except RuntimeError:
             return False, peak_resident_bytes()
         return True, peak_resident_bytes()
@@ -83,10 +87,15 @@ def peak_resident_bytes(pid="self"):
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
+def run_pool(config, stage):
+    with closing(RayPool(config)) as pool:
+        pool.run(stage)
+
+
 def send_by_value():
     """Workers cannot import the tests."""
     import sys
 
-    from ray import cloudpickle
+    import cloudpickle
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -4,13 +4,15 @@ import numpy as np
 import pyarrow as pa
 
 from gradmill.schemas import encode_schema
+from gradmill.stages.executor import InProcess
 from gradmill.store.folder import Folder
 from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest, Parameter
 from gradmill.store.parts import part_name
-from gradmill.store.rows import Rows, make_schema
+from gradmill.store.rows import OutputRows, make_schema
 from gradmill.store.writer import PartFormat, PartWriter
+from gradmill.valuation.scoring import Scoring
 
 
 def write_run(path, gradients, *, part_rows=50, ids=None, loss=None, failed=(), kept=None, **manifest_keys):
@@ -35,10 +37,14 @@ def write_run(path, gradients, *, part_rows=50, ids=None, loss=None, failed=(), 
             cells = {name: column[span] for name, column in columns.items()}
             block = None if manifest.form == "norm" else block
             with PartWriter(folder, part_name((index,)), "", PartFormat(schema, width, dtype)) as writer:
-                writer.write(Rows(cells, loss[span], norms, block, status[span], [None] * len(norms)))
+                writer.write(OutputRows(cells, loss[span], norms, block, status[span], [None] * len(norms)))
                 ledger.add(writer.commit())
         ledger.finish()
     return str(path)
+
+
+def run_scoring(config, executor=None):
+    return Scoring(config, executor or InProcess(device="cpu")).produce().scores
 
 
 def random_gradients(seed, count, width, dtype="float64"):

@@ -10,11 +10,11 @@ import pytest
 import torch
 import yaml
 
-from gradmill.extraction.session import extract_in_process
-from gradmill.jobs import value as value_command
+from gradmill.api import score
 from gradmill.jobs.cli import main
+from gradmill.jobs.commands import run as commands
+from gradmill.stages.executor import InProcess
 from gradmill.store.reader import Run
-from gradmill.valuation.api import score
 from tests.docs import blocks
 from tests.jobs import processes
 from tests.s3 import SECRET, s3  # noqa: F401
@@ -26,7 +26,7 @@ PAGE = "docs/valuation.md"
 @pytest.fixture
 def without_ray(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(value_command, "extract", extract_in_process)
+    monkeypatch.setattr(commands, "RayPool", InProcess)
 
 
 @pytest.fixture
@@ -47,6 +47,7 @@ def project(without_ray, tmp_path):
 def test_the_default_example_finds_its_flipped_labels(tmp_path):
     printed = processes.run("value", "cluster.gpus_per_worker=0", cwd=tmp_path)
     assert "Scored 1,500 samples against 297 queries" in printed
+    assert printed.count("Worker ready") <= 2, "the workers serve both extractions and both passes of scoring"
     folder = tmp_path / "runs/digits_value"
     values = pd.read_parquet(folder / "scores/values")
     assert (values.nlargest(40, "self_influence").eval("label != true_label")).sum() >= 27

@@ -13,17 +13,17 @@ import pytest
 import torch
 from PIL import Image
 
+from gradmill.api import score
 from gradmill.data.config import DataConfig
 from gradmill.data.sources import open_source
 from gradmill.extraction.config import ExtractionConfig, GradientConfig
-from gradmill.extraction.session import extract_in_process
 from gradmill.store.config import OutputConfig
 from gradmill.store.manifest import Parameter
 from gradmill.store.reader import Run
 from gradmill.tasks.config import ModelConfig
-from gradmill.valuation.api import score
 from gradmill.valuation.charts import Histogram
 from gradmill.valuation.previews import Picture, preview
+from tests.extraction.helpers import extract_in_process
 from tests.valuation.synthetic import random_gradients, write_run
 
 MARKUP = '</blockquote><script>document.title="x"</script><img src="x.png"> & "quotes" &lt; שלום'
@@ -102,7 +102,7 @@ def test_images_and_every_section(tmp_path, form):
         *named(found.neighbors().query("query_id == @worst & abs(rank) < 6")),
     ]
     assert page["images"] == [8] * (24 + 24 + 6 * 11)
-    assert [notice.split(": ")[1] for notice in page["notices"]] == ["1 of the training samples.", "1 of the queries."]
+    assert [notice.split(" could")[0] for notice in page["notices"]] == ["1 of the training rows", "1 of the queries"]
     squares = np.nansum(Run(extract("full", "train", "full")).gradients() ** 2, axis=0)
     share = squares[:20].sum() / squares.sum()
     assert page["layers"] == ["0", f"{share:.1%}", "", "2", f"{1 - share:.1%}", ""]

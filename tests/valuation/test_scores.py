@@ -7,11 +7,10 @@ import torch
 from scipy.stats import spearmanr
 from sklearn.linear_model import LogisticRegression
 
-from gradmill.valuation.api import score
+from gradmill.api import score
 from gradmill.valuation.config import Checkpoint, ScoreConfig, ScoreOutput
-from gradmill.valuation.session import run_scoring
-from gradmill.valuation.worker import ScoreWorker
-from tests.valuation.synthetic import random_gradients, reference, write_run
+from tests.extraction.helpers import Scripted
+from tests.valuation.synthetic import random_gradients, reference, run_scoring, write_run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -97,15 +96,14 @@ def test_checkpoints_statuses_groups_and_cuts_at_random(tmp_path, seed):
         scores, own = scores * missed[:, None], own * missed
     scores, tasks = scores[usable][:, usable_queries], tasks[usable_queries]
 
-    def with_little_memory(spec, pieces):
-        worker = ScoreWorker(spec, DEVICE, int(random.integers(1, 6000)))  # a few queries at a time
-        for piece in reversed(pieces):
-            worker(piece)
+    def backwards(stage, worker):
+        for item in reversed(stage.items):
+            worker.run(item, shrinks=seed % 3)
 
     config = ScoreConfig(method, top_k=int(k), sum_by=["source"], query_group="task")
     config.checkpoints = [Checkpoint(**entry) for entry in checkpoints]
     config.output = ScoreOutput(str(tmp_path / "s"), shard_rows=int(random.integers(1, 20)))
-    found = run_scoring(config, with_little_memory)
+    found = run_scoring(config, Scripted(backwards, memory=int(random.integers(1, 6000))))  # a few queries at a time
 
     values, means = found.values(), pd.DataFrame(scores.T).groupby(tasks).mean()
     assert values["sample_id"].tolist() == ids[usable].tolist()

@@ -4,14 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from gradmill.api import score
 from gradmill.errors import Refusal, RunFailed, RunLocked
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Parameter
-from gradmill.valuation.api import score
 from gradmill.valuation.config import ScoreConfig, ScoreOutput
 from gradmill.valuation.folder import ScoresFolder
-from gradmill.valuation.session import in_process, run_scoring
-from tests.valuation.synthetic import random_gradients, write_run
+from gradmill.valuation.scoring import Scoring
+from tests.extraction.helpers import Scripted, in_process
+from tests.valuation.synthetic import random_gradients, run_scoring, write_run
 
 TRAIN, QUERY = random_gradients(0, 40, 6), random_gradients(1, 5, 6)
 SKETCH = {"dim": 6, "seed": 0, "version": 1}
@@ -120,18 +121,18 @@ def test_numbers_out_of_range_fail_and_can_be_mended(tmp_path, gradients, option
 def test_resuming_repeats_no_piece_and_changes_nothing(tmp_path, config, survived):
     done = []
 
-    def execute(spec, pieces, dies=False):
-        for piece in pieces:
+    def work(stage, worker, dies=False):
+        for item in stage.items:
             if dies and len(done) == survived:
                 raise KeyboardInterrupt
-            in_process(spec, [piece])
-            done.append(piece)
+            worker.run(item)
+            done.append(item)
 
     with pytest.raises(KeyboardInterrupt):
-        run_scoring(config, lambda spec, pieces: execute(spec, pieces, dies=True))
+        run_scoring(config, Scripted(lambda stage, worker: work(stage, worker, dies=True)))
     assert not (tmp_path / "scores/_SUCCESS").exists()
-    resumed = run_scoring(config, execute)
-    run_scoring(config, execute)
+    resumed = run_scoring(config, Scripted(work))
+    run_scoring(config, Scripted(work))
     assert len(done) == len(set(done)) == 8
     config.output.path = str(tmp_path / "undisturbed")
     undisturbed = run_scoring(config)
@@ -149,7 +150,7 @@ def test_changes_are_refused_until_overwritten(tmp_path, config):
     assert len(pd.read_parquet(tmp_path / "scores/values")) == 12
     assert not (tmp_path / "scores/neighbors").exists()
     assert (tmp_path / "scores/notes.txt").read_text() == "mine"
-    assert run_scoring(config, refresh=True).manifest["rows"] == 40
+    assert Scoring(config, in_process(), data=(None, None)).produce().manifest["rows"] == 40
 
 
 @pytest.mark.parametrize("name", ["values/part-00001.parquet", "report.html", "_SUCCESS"])
@@ -162,13 +163,14 @@ def test_lost_results_are_made_again(tmp_path, config, name):
 
 
 def test_damaged_intermediate_results_are_never_used(tmp_path, config):
-    def dies_after_all(spec, pieces):
-        in_process(spec, pieces)
-        if pieces[0].moment_of is None:
+    def dies_after_all(stage, worker):
+        for item in stage.items:
+            worker.run(item)
+        if stage.title == "Scoring":
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_scoring(config, dies_after_all)
+        run_scoring(config, Scripted(dies_after_all))
     for cut in (next((tmp_path / "scores/_work").glob("*scores*")), tmp_path / "scores/values/part-00002.parquet"):
         cut.write_bytes(cut.read_bytes()[:300])
     for _ in range(2):

@@ -1,7 +1,7 @@
-"""A window of input rows becomes a block of output rows, in input order, whatever its samples raise."""
+"""A window of input rows becomes a block of output rows, in input order. A sample that raises gets a status."""
 
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,43 +9,32 @@ import torch
 
 from gradmill.data.rows import InputRows
 from gradmill.engine.engine import Engine
+from gradmill.engine.layout import Layout
+from gradmill.engine.reduce.reducer import reducer_for
 from gradmill.engine.results import Result
 from gradmill.errors import GradmillError, SampleTooLarge, is_out_of_memory
-from gradmill.extraction.config import ExtractionConfig
-from gradmill.spec import Sketch
+from gradmill.extraction.setup import Setup
+from gradmill.stages.worker import Worker
 from gradmill.status import Status
 from gradmill.store.rows import OutputRows
 from gradmill.targets import explain
-from gradmill.tasks.task import Task
 from gradmill.uris import redact
 
-Progress = Callable[[int], None]
 
+class RowMaker:
+    """`memory` limits what a chunk may use, in bytes."""
 
-def no_progress(rows: int) -> None:
-    pass
-
-
-class Computer:
-    def __init__(self, config: ExtractionConfig, task: Task, memory: int | None = None) -> None:
-        gradient = config.gradient
-        self.progress: Progress = no_progress
+    def __init__(self, setup: Setup, worker: Worker, memory: int | None = None) -> None:
+        output, spec = setup.config.output, replace(setup.config.gradient.spec, names=setup.names)
+        self.source, self._task = setup.task_on(worker)
         self.needs_audit = False  # set it, and the next batch with a good row is audited
-        self.seconds = 0.0  # in the engine
-        self._task, self._extra, self._dtype = task, list(config.output.extra), config.output.dtype
+        self.seconds = 0.0  # that the engine has spent
+        self._worker, self._extra, self._dtype = worker, list(output.extra), output.dtype
         self._scratch = torch.empty(0)
-        self.engine = Engine(
-            task.model,
-            self._loss,
-            gradient.patterns,
-            Sketch(gradient.dim, gradient.seed) if gradient.form == "sketch" else None,
-            exclude=gradient.exclude,
-            last=gradient.last,
-            form=gradient.form,
-            extra=self._extra,
-            dtype=getattr(torch, self._dtype),
-            memory=memory,
-        )
+        model = self._task.model
+        reducer = reducer_for(Layout.select(model, spec.params, spec.exclude, spec.last), spec)
+        dtype = getattr(torch, self._dtype)
+        self.engine = Engine(model, self._loss, reducer=reducer, extra=self._extra, dtype=dtype, memory=memory)
 
     def buffer(self, rows: int) -> torch.Tensor:
         """Room for gradients. A GPU copies into pinned memory without waiting."""
@@ -67,9 +56,9 @@ class Computer:
                 for at in (at for at, status in enumerate(result.status) if status != Status.OK):
                     window.reject(rows[at], Status(result.status[at]), result.error[at] or "")
             self.seconds += time.perf_counter() - started
-            self.progress(len(indices))
+            self._worker.progress(len(indices))
             count -= len(indices)
-        self.progress(count)
+        self._worker.progress(count)
         status: list[str] = [Status.OK.value] * len(window)
         error: list[str | None] = [None] * len(window)
         for row, (code, message) in window.problems.items():
@@ -77,7 +66,7 @@ class Computer:
         return OutputRows({"sample_id": window.ids, **window.kept}, loss, norm, gradient, status, error, extra)
 
     def _loss(self, model: torch.nn.Module, batch: Any) -> Any:
-        self.progress(0)  # each chunk shows that the worker is alive, however long its batch takes
+        self._worker.progress(0)  # each chunk shows that the worker is alive, however long its batch takes
         return self._task.loss(model, batch)
 
     def _isolated(

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradmill.data.config import DataConfig
 from gradmill.errors import Refusal
-from gradmill.spec import form_named
+from gradmill.spec import GradientSpec, Sketch, form_named
 from gradmill.store.config import OWN_COLUMNS, OutputConfig
 from gradmill.tasks.config import ModelConfig, TaskConfig
 
@@ -20,11 +20,18 @@ class GradientConfig:
     seed: int = 0  # of the sketch's projection
 
     @property
-    def patterns(self) -> list[str] | None:
+    def patterns(self) -> list[Any] | None:
         """`params` as a list. YAML reads the module names of an nn.Sequential as numbers."""
         if self.params is None:
             return None
-        return [str(item) for item in (self.params if isinstance(self.params, list | tuple) else [self.params])]
+        items = self.params if isinstance(self.params, list | tuple) else [self.params]
+        return [str(item) if isinstance(item, int | float) else item for item in items]
+
+    @property
+    def spec(self) -> GradientSpec:
+        form = form_named(self.form)
+        sketch = Sketch(self.dim, self.seed) if form.is_sketched else None
+        return GradientSpec(form, sketch, self.patterns, self.exclude, self.last)
 
     def validate(self) -> None:
         form_named(self.form, "gradient.form")
@@ -49,7 +56,7 @@ class ExtractionConfig:
     def validate(self) -> None:
         for section in (self.model, self.data, self.task, self.gradient, self.output):
             section.validate()
-        if "token_gradient" in self.output.extra and self.gradient.form == "full":
+        if "token_gradient" in self.output.extra and self.gradient.spec.form.has_slices:
             raise Refusal(
                 "output.extra=[token_gradient] would store a full gradient for every token. "
                 "Set gradient.form=sketch or gradient.form=norm."

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from gradmill.data.shards import Shard
 from gradmill.errors import listed
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.store.manifest import Manifest, digest
+from gradmill.targets import LIVE, as_json
 from gradmill.uris import redact_config
 
 # These say where things are, or what is allowed. What they lead to is compared by its content.
@@ -30,7 +30,7 @@ _INCIDENTAL = {
 
 def recorded_config(config: ExtractionConfig) -> dict[str, Any]:
     """The config as the manifest holds it."""
-    return json.loads(json.dumps(redact_config(asdict(config)), default=str))
+    return json.loads(json.dumps(redact_config(as_json(config))))
 
 
 def settings_of(config: ExtractionConfig) -> dict[str, Any]:
@@ -59,20 +59,19 @@ def config_differences(stored: Manifest, config: ExtractionConfig) -> list[str]:
     before = {**stored.settings, "gradient.form": stored.form, "output.dtype": stored.dtype}
     now = {**settings_of(config), "gradient.form": gradient.form, "output.dtype": output.dtype}
     before["output.extra"], now["output.extra"] = sorted(stored.extra), sorted(output.extra)
-    if stored.sketch and gradient.form == "sketch":
+    if stored.sketch and gradient.spec.sketch:
         before |= {"gradient.dim": stored.sketch["dim"], "gradient.seed": stored.sketch["seed"]}
         now |= {"gradient.dim": gradient.dim, "gradient.seed": gradient.seed}
     return [
         f"{key} was {_shown(before, key)} and is now {_shown(now, key)}"
         for key in sorted(before | now)
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and not _is_live(before, now, key)
     ]
 
 
 def model_differences(stored: Manifest, new: Manifest) -> list[str]:
     """Those that show once the model is loaded and the data described."""
-    kinds = sorted((stored.fingerprints.keys() | new.fingerprints.keys()) - {"data"})
-    found = [f"the {kind} changed" for kind in kinds if stored.fingerprints.get(kind) != new.fingerprints.get(kind)]
+    found = [f"the {kind} changed" for kind in stored.other_fingerprints(new)]
     if stored.layout != new.layout:
         before, now = ([entry.name for entry in manifest.layout] for manifest in (stored, new))
         changes = {"no longer": set(before) - set(now), "now also": set(now) - set(before)}
@@ -87,6 +86,11 @@ def model_differences(stored: Manifest, new: Manifest) -> list[str]:
     if classes != (new.facts.get("classes") if classes is None else (new.facts.get("classes") or [])[: len(classes)]):
         found.append(f"the classes were {_shown(stored.facts, 'classes')} and are now {_shown(new.facts, 'classes')}")
     return found
+
+
+def _is_live(before: Mapping[str, Any], now: Mapping[str, Any], key: str) -> bool:
+    """An object from Python has no name to compare. The rows that it computes are compared instead."""
+    return LIVE in (before.get(key), now.get(key)) and (key.startswith("model.") or (key in before and key in now))
 
 
 def _shown(values: Mapping[str, Any], key: str) -> str:

@@ -1,49 +1,35 @@
 """What the output folder already holds, and how much of it an extraction can keep."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pyarrow import fs
-
 from gradmill.data.shards import Shard
-from gradmill.errors import Refusal, listed
+from gradmill.errors import DifferentJob, listed
 from gradmill.extraction import identity, revision
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.ledger import OtherFiles
-from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest, digest
-from gradmill.store.parts import position_of
+from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest
 
 
-def allowed_errors(config: ExtractionConfig, rows: int) -> int:
-    return math.ceil(round(config.output.max_error_share * rows, 6))
-
-
-def state_of(entries: Mapping[str, fs.FileInfo], manifest: bytes | None) -> str:
-    """Changes when a part or the manifest does."""
-    return digest([sorted(name for name in entries if position_of(name)), str(manifest)])
-
-
-class Previous:
+class StoredRun:
     """Refuses a folder that holds something else, or a run with other settings."""
 
     def __init__(self, folder: Folder, config: ExtractionConfig) -> None:
         self._folder, self._config = folder, config
         self._entries = folder.entries()
         content = folder.read(MANIFEST)
-        self.state = state_of(self._entries, content)
         self._found = found = self._parse(content)
-        self._survey = OtherFiles.of(folder, self._entries, found)
-        self._survey.check_foreign(folder, content is not None)
+        self._others = OtherFiles.of(folder, self._entries, found)
+        self._others.check_foreign(folder, content is not None)
         # A run with no good row has nothing to lose, so its cause can be mended with no need to overwrite.
         worth_keeping = found and not config.output.overwrite and any(part.ok for part in found.parts.values())
         self.manifest = found if worth_keeping else None
         self.finished = bool(self.manifest and self.manifest.finished and SUCCESS in self._entries)
         self.shards: dict[str, Shard] = {}
         if self.manifest:
-            self._refuse(identity.config_differences(self.manifest, config))
+            self.refuse(identity.config_differences(self.manifest, config))
             planned = {name: part.shard for name, part in self.manifest.parts.items()} | self.manifest.pending
             self.shards = {name: Shard.from_json(shard) for name, shard in planned.items()}
 
@@ -57,17 +43,18 @@ class Previous:
             "is gone": [name for name in known if name not in files],
         }
         differences = [f"the data {how}: {listed(names)}" for how, names in kinds.items() if names]
-        self._refuse(differences, "data.on_change=update to compute only their parts again, or ")
+        self.refuse(differences, "Set data.on_change=update to compute only their parts again, or give")
 
     def continued(self, new: Manifest, files: Mapping[str, str]) -> Manifest:
         """The manifest to go on with, holding only the parts that stay."""
         stored = self.manifest
         if stored is None:
             return new
-        self._refuse(identity.model_differences(stored, new))
+        self.refuse(identity.model_differences(stored, new))
         unsound = set(stored.damaged(self._entries))
         unsound |= {name for name in stored.parts if revision.is_stale(self.shards[name], files)}
-        if not self.finished and stored.statuses.get(Status.ERROR, 0) > allowed_errors(self._config, new.facts["rows"]):
+        allowed = self._config.output.allowed_errors(new.facts["rows"])
+        if not self.finished and stored.statuses.get(Status.ERROR, 0) > allowed:
             unsound |= {name for name, part in stored.parts.items() if Status.ERROR in part.statuses}
         parts = {name: part for name, part in stored.parts.items() if name not in unsound}
         return replace(stored, config=new.config, facts=new.facts, parts=parts)
@@ -78,9 +65,9 @@ class Previous:
         if not self._config.output.overwrite:
             if found is None:
                 manifest.catch_up(self._folder, entries)
-            if strays := [name for name in self._survey.own if name not in manifest.parts]:
-                self._refuse([f"it holds parts of another run: {listed(strays)}"])
-        owned = [*found.parts, *found.pending, *self._survey.own] if found else self._survey.own
+            if strays := [name for name in self._others.own if name not in manifest.parts]:
+                self.refuse([f"it holds parts of another run: {listed(strays)}"])
+        owned = [*found.parts, *found.pending, *self._others.own] if found else self._others.own
         return {name: entries[name].size or 0 for name in owned if name in entries and name not in manifest.parts}
 
     def _parse(self, content: bytes | None) -> Manifest | None:
@@ -95,10 +82,10 @@ class Previous:
             manifest.catch_up(self._folder, self._entries)
         return manifest
 
-    def _refuse(self, differences: list[str], cure: str = "") -> None:
+    def refuse(self, differences: list[str], cure: str = "Give") -> None:
         if differences:
             lines = "".join(f"\n  {difference}" for difference in differences)
-            raise Refusal(
+            raise DifferentJob(
                 f"{self._folder} holds another run than this config describes:{lines}\n"
-                f"Give another output.path, or set {cure}output.overwrite=true to start over."
+                f"{cure} another output.path, or set output.overwrite=true to start over."
             )

@@ -1,7 +1,7 @@
 """Which parts a run needs, given those that it has and the input files as they are now."""
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from gradmill.data.shards import Shard
 from gradmill.store.parts import Position, part_name, position_of
@@ -20,15 +20,16 @@ def is_stale(shard: Shard, files: Mapping[str, str]) -> bool:
 def revise(shards: Mapping[str, Shard], files: Mapping[str, str], plan: Planner) -> dict[str, Shard]:
     """Each part's name and shard. Changed files keep their place in the order, and added files come last."""
     placed = sorted((position_of(name) or (), shard) for name, shard in shards.items())
-    stretches = [(stale, list(group)) for stale, group in groupby(placed, lambda entry: is_stale(entry[1], files))]
+    successors = dict(pairwise(position for position, _ in placed))
     revised: dict[Position, Shard] = {}
-    for index, (stale, stretch) in enumerate(stretches):
+    for stale, group in groupby(placed, lambda entry: is_stale(entry[1], files)):
+        stretch = list(group)
         if not stale:
             revised.update(stretch)
             continue
         replacements = plan([name for name in known_files(shard for _, shard in stretch) if name in files])
         positions = [position for position, _ in stretch]
-        following = stretches[index + 1][1][0][0] if index + 1 < len(stretches) else None
+        following = successors.get(positions[-1])
         positions += between(positions[-1], following, len(replacements) - len(positions))
         revised.update(zip(positions, replacements))
     known = known_files(shards.values())

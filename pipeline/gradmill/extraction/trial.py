@@ -1,19 +1,29 @@
-"""A few samples on the driver, which show what is wrong with a job before any worker starts."""
+"""Questions that a plan asks of the model: what it is, and how it does on a few samples."""
 
 import logging
 from dataclasses import dataclass, field
 
-from gradmill.data.source import Source
+from gradmill.engine.layout import Layout
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, is_out_of_memory
-from gradmill.extraction.compute import Computer
-from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.compute import RowMaker
+from gradmill.extraction.setup import Setup
 from gradmill.extraction.sizes import model_bytes
+from gradmill.stages.worker import Worker
 from gradmill.status import Status
-from gradmill.tasks.task import Task
+from gradmill.store.manifest import Parameter
+from gradmill.tasks import fingerprints
 
 log = logging.getLogger(__name__)
 _ROWS = 4
 _MOST_BYTES = 1 << 30  # of the model, or of a row: beyond it, a backward pass on the driver's CPU takes minutes
+
+
+@dataclass
+class ModelDescription:
+    layout: list[Parameter]
+    fingerprints: dict[str, str]
+    weights: int  # how many numbers the model has
+    bytes: int
 
 
 @dataclass
@@ -23,32 +33,49 @@ class Trial:
     other_bytes: int = 0  # of a row's extra and kept columns, on average
 
 
-def run_trial(config: ExtractionConfig, source: Source, task: Task, gradient_bytes: int) -> Trial:
-    if max(model_bytes(task.model), gradient_bytes) > _MOST_BYTES:
+def describe_model(setup: Setup, stored: list[Parameter], worker: Worker) -> ModelDescription:
+    """A library may rename a parameter between its releases. It then keeps the name in the `stored` layout."""
+    loaded, spec = setup.model_on(worker), setup.config.gradient.spec
+    layout = [Parameter.of(entry) for entry in Layout.select(loaded.module, spec.params, spec.exclude, spec.last)]
+    present = {name for name, _ in loaded.module.named_parameters(remove_duplicate=False)}
+    renamed = {now.name: before.name for now, before in zip(layout, stored) if now.name != before.name}
+    same_shapes = [entry.shape for entry in layout] == [entry.shape for entry in stored]
+    if same_shapes and present.isdisjoint(renamed.values()):
+        layout = stored
+    else:
+        renamed = {}
+    marks = fingerprints.of_model(loaded, setup.config.model.build is not None, renamed)
+    weights = sum(parameter.numel() for parameter in loaded.module.parameters())
+    return ModelDescription(layout, marks, weights, model_bytes(loaded.module))
+
+
+def run_trial(setup: Setup, gradient_bytes: int, worker: Worker) -> Trial:
+    """Shows what is wrong with a job before anything is written."""
+    source, task = setup.task_on(worker)
+    if worker.is_driver and max(model_bytes(task.model), gradient_bytes) > _MOST_BYTES:
         log.info("The model is too large for a trial on the driver. The workers' first audits check it instead.")
         return Trial()
     try:
         task.check(source.head())
-        return _compute(config, source, task)
+        return _first_rows(setup, worker)
     except AuditFailed as error:
         raise Refusal(str(error)) from None
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, SampleTooLarge) or is_out_of_memory(error):
-            return Trial()  # a worker may have more memory
+            return Trial()  # the work itself names the sample, and does the other shards
         raise
 
 
-def _compute(config: ExtractionConfig, source: Source, task: Task) -> Trial:
-    computer = Computer(config, task)
-    computer.needs_audit = True
-    head = source.head(64)
-    usable = [row for indices, _ in task.batches(head) for row in indices]
+def _first_rows(setup: Setup, worker: Worker) -> Trial:
+    source, task = setup.task_on(worker)
+    usable = sorted(row for rows, _ in task.batches(source.head()) for row in rows)[:_ROWS]
     if not usable:
         return Trial()
-    chosen = sorted(usable)[:_ROWS]
-    window = source.head(chosen[-1] + 1)[chosen[0] :]
-    rows = computer(window, computer.buffer(len(window)))
+    maker = RowMaker(setup, worker)
+    maker.needs_audit = True
+    window = source.head(usable[-1] + 1)[usable[0] :]
+    rows = maker(window, maker.buffer(len(window)))
     good = max(rows.status.count(Status.OK), 1)
     extra = sum(cell.nbytes for cells in rows.extra.values() for cell in cells if cell is not None) // good
     kept = sum(column.nbytes for column in window.kept.values()) // len(window)
-    return Trial(dict(computer.engine.slow_parameters), list(computer.engine.unused_parameters), extra + kept)
+    return Trial(dict(maker.engine.slow_parameters), list(maker.engine.unused_parameters), extra + kept)

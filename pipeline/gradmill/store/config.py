@@ -1,5 +1,6 @@
 """The `output` section of a config."""
 
+import math
 from dataclasses import dataclass, field
 
 from gradmill.errors import Refusal, suggest
@@ -19,6 +20,9 @@ class OutputConfig:
     compression: str = "none"  # none | snappy | zstd; full gradients behind ReLU shrink to a third, at a cost in speed
     overwrite: bool = False  # start over, deleting what gradmill wrote in the folder and nothing else
     max_error_share: float = 0.05  # the run fails once more than this share of its samples raise an error
+
+    def allowed_errors(self, rows: int) -> int:
+        return math.ceil(round(self.max_error_share * rows, 6))
 
     def validate(self) -> None:
         if self.shard_rows is not None and self.shard_rows < 1:

@@ -14,16 +14,12 @@ import pyarrow as pa
 from pyarrow import fs
 
 from gradmill import uris
-from gradmill.errors import Refusal, RunFailed
+from gradmill.errors import Outage, Refusal, RunFailed
 
 _T = TypeVar("_T")
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.tmp")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 RETRY_PAUSES = (0.2, 1.0, 4.0)  # seconds between the attempts at a request to an object store
-
-
-class StorageError(RunFailed):
-    """A request to the storage failed. Another attempt may succeed."""
 
 
 class DiskFull(RunFailed):
@@ -113,7 +109,7 @@ class Folder:
                 f"No room is left to write to {self} ({os.strerror(error.errno)}). The finished parts are intact: "
                 "free some space, and the same command resumes."
             )
-        return StorageError(uris.redact(f"Cannot {action} {self}: {error}"))
+        return Outage(uris.redact(f"Cannot {action} {self}: {error}"))
 
     def _nearest_existing(self) -> str:
         path = self.path

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from gradmill.errors import RunFailed
+from gradmill.errors import RunFailed, readable
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.lock import holder
@@ -107,7 +107,7 @@ def status(path: Location) -> RunStatus:
         total_rows=manifest.facts.get("rows"),
         parts=len(manifest.parts),
         total_parts=len(manifest.parts) + len(manifest.pending),
-        bytes=sum(part.bytes for part in run.parts),
+        bytes=manifest.size,
         statuses=statuses,
         failures=manifest.rows - statuses.get(Status.OK, 0),
         truncated=manifest.truncated,
@@ -166,11 +166,3 @@ def failure_examples(folder: Folder, manifest: Manifest, only: Status | None = N
         for row in table.filter(pc.field("status") == code)[:1].to_pylist():
             examples.append(f"{row['sample_id']!r} ({code}): {row['error']}")
     return examples
-
-
-def readable(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} PB"

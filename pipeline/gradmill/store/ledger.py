@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from pyarrow import fs
 
-from gradmill.errors import Refusal, listed
-from gradmill.store.folder import Folder, StorageError
+from gradmill.errors import GradmillError, Outage, Refusal, listed
+from gradmill.store.folder import Folder
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import MANIFEST, SUCCESS, Manifest, now
 from gradmill.store.mean import MEANS, mean_name
@@ -90,7 +90,7 @@ class Ledger:
         if time.monotonic() >= self._next_save:
             try:
                 self.save()
-            except StorageError as error:
+            except Outage as error:
                 logger.warning("%s The parts are safe, and the manifest will be saved later.", error)
 
     def save(self) -> None:
@@ -102,6 +102,13 @@ class Ledger:
         finally:
             ended = time.monotonic()
             self._next_save = ended + max(_SAVE_SECONDS, (ended - started) / _SAVE_SHARE)
+
+    def stop(self, reason: str) -> None:
+        self.note("stopped", reason)
+        try:
+            self.save()
+        except GradmillError as error:  # the parts speak for themselves, and the first error matters more
+            logger.debug("The manifest could not be saved: %s", error)
 
     def finish(self) -> None:
         self.folder.delete_drafts()

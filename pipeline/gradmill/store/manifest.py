@@ -12,6 +12,7 @@ from pyarrow import fs
 
 from gradmill import __version__
 from gradmill.errors import Refusal
+from gradmill.spec import Form, form_named
 from gradmill.store.folder import Folder
 from gradmill.store.parts import Part, position_of, recover
 
@@ -76,8 +77,17 @@ class Manifest:
     pending: dict[str, Any] = field(default_factory=dict)  # the name of each part still to come -> its shard
 
     @property
+    def row_form(self) -> Form:
+        return form_named(self.form)
+
+    @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts.values())
+
+    @property
+    def size(self) -> int:
+        """Of all the parts, in bytes."""
+        return sum(part.bytes for part in self.parts.values())
 
     @property
     def statuses(self) -> dict[str, int]:
@@ -97,6 +107,14 @@ class Manifest:
         layout = [(entry.name, entry.shape) for entry in self.layout]
         output = [self.kind, self.form, self.dtype, self.sketch, self.extra]
         return digest([output, self.settings, fingerprints, layout, self.facts.get("classes")])
+
+    def other_fingerprints(self, other: Self) -> list[str]:
+        """Which of the model's fingerprints differ between two runs, of those that both have."""
+        shared = self.fingerprints.keys() & other.fingerprints.keys() & {"weights", "model code", "processor"}
+        values = [manifest.fingerprints.get("weight values") for manifest in (self, other)]
+        if values[0] is not None and values[0] == values[1]:  # the same weights under other names
+            shared.discard("weights")
+        return sorted(kind for kind in shared if self.fingerprints[kind] != other.fingerprints[kind])
 
     def catch_up(self, folder: Folder, entries: Mapping[str, fs.FileInfo]) -> None:
         """Takes in the parts that were finished since the manifest was last saved."""

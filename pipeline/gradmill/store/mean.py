@@ -65,6 +65,13 @@ def mean_gradient(folder: Folder, manifest: Manifest) -> np.ndarray | None:
     return total / sum(part.ok for part in parts)
 
 
+def mean_gradient_norm(folder: Folder, manifest: Manifest) -> float | None:
+    if (mean := mean_gradient(folder, manifest)) is None:
+        return None
+    scale = float(max(mean.max(), -mean.min()))  # so that squares neither overflow nor vanish
+    return scale and scale * float(np.linalg.norm(np.divide(mean, scale, out=mean)))
+
+
 def _part_sum(folder: Folder, manifest: Manifest, part: Part) -> np.ndarray:
     content = folder.read(mean_name(part.name)) if part.ok >= _FEWEST_ROWS else None
     if content and content[:8] == _seal(part, memoryview(content)[8:]):

@@ -117,7 +117,7 @@ class Run:
 
     def parameter(self, name: str) -> Parameter:
         """Where a parameter lies in a full gradient, by any of its names."""
-        if self.manifest.form != "full":
+        if not self.manifest.row_form.has_slices:
             raise Refusal(
                 f"{self.folder} has the form {self.manifest.form}, in which no parameter has a slice of its own. "
                 "Extract with gradient.form=full, or with output.extra=[param_norms] for each parameter's norm."
@@ -137,7 +137,7 @@ class Run:
             yield self.parts[index], range(start - self._starts[index], stop - self._starts[index])
 
     def _require_gradients(self) -> None:
-        if self.manifest.form == "norm":
+        if not self.manifest.row_form.has_gradient:
             raise Refusal(
                 f"{self.folder} holds norms alone, in the column grad_norm. For gradients, use the form full or sketch."
             )
@@ -174,6 +174,19 @@ def part_gradients(
                 fetched = raw.read_buffer(chunk.total_compressed_size)
                 pages.decode(pa.BufferReader(fetched), 0, fetched.size, matrix)
             yield table[rows], valid[rows], matrix[valid[: rows.start].sum() : valid[: rows.stop].sum()]
+
+
+def first_good_rows(
+    folder: Folder, manifest: Manifest, part: Part, count: int
+) -> tuple[list[int], pa.Table, np.ndarray | None]:
+    """A part's first rows that are `ok`: their places in it, their ids, losses and norms, and their gradients."""
+    with open_part(folder, part) as (_, file):
+        table = file.read(["sample_id", "loss", "grad_norm", "status"])
+    places = np.flatnonzero(table["status"].to_numpy() == Status.OK.value)[:count].tolist()
+    if not manifest.width:
+        return places, table.take(places), None
+    blocks = part_gradients(folder, manifest, part, (), range(places[0], places[-1] + 1))
+    return places, table.take(places), np.concatenate([matrix for _, _, matrix in blocks])
 
 
 def _cut(file: pq.ParquetFile, span: range) -> Iterator[tuple[int, slice]]:

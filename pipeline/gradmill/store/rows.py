@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gradmill.errors import Refusal
+from gradmill.spec import form_named
 from gradmill.status import Status
 
 GROUP_BYTES = 32 << 20  # keeps a row group far below the 2^31 values at which readers' list offsets overflow
@@ -18,11 +19,11 @@ def make_schema(
     id_type: pa.DataType, dtype: str, form: str, extra: Sequence[str] = (), copied: Sequence[pa.Field] = ()
 ) -> pa.Schema:
     number = pa.from_numpy_dtype(np.dtype(dtype))
-    vector = pa.list_(number)
+    vector, kind = pa.list_(number), form_named(form)
     columns = [("sample_id", id_type), ("loss", number), ("grad_norm", number)]
-    columns += [("gradient", vector)] if form != "norm" else []
+    columns += [("gradient", vector)] if kind.has_gradient else []
     columns += [("status", pa.string()), ("error", pa.string())]
-    columns += [(name, pa.list_(vector) if (name, form) == ("token_gradient", "sketch") else vector) for name in extra]
+    columns += [(name, pa.list_(vector) if name == "token_gradient" and kind.is_sketched else vector) for name in extra]
     return pa.schema([*columns, *((column.name, _portable(column.type)) for column in copied)])
 
 

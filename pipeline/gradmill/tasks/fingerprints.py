@@ -1,24 +1,48 @@
-"""Digests of weights and of the user's code, by which a run knows whether it may be resumed."""
+"""Digests of a model's weights, settings and processor, by which a run knows whether it may be resumed."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
+
+from gradmill.tasks.models.loading import LoadedModel
+
+
+def of_model(loaded: LoadedModel, is_built: bool, renamed: Mapping[str, str]) -> dict[str, str]:
+    """`renamed` maps parameters to the names that a stored run knows them by."""
+    named = hashlib.sha256()
+    for name, tensor in _weights(loaded.module):
+        named.update(f"{renamed.get(name, name)}{tuple(tensor.shape)}{tensor.dtype}".encode())
+        named.update(_bytes(tensor))
+    found = {"weights": named.hexdigest()[:20], "weight values": of_weights(loaded.module)}
+    if not is_built:
+        found["model code"] = of_settings(loaded.module)
+    if loaded.processor is not None:
+        found["processor"] = of_processor(loaded.processor)
+    return found
 
 
 def of_weights(model: nn.Module) -> str:
-    digest = hashlib.sha256()
+    """It leaves out their names, which a library may change between its releases."""
+    digest = xxhash.xxh3_128()
+    for _, tensor in _weights(model):
+        digest.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
+        digest.update(_bytes(tensor))
+    return digest.hexdigest()[:20]
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         # A buffer that is computed when the model is built may differ in its last bit between machines.
         owner, _, leaf = name.rpartition(".")
-        if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
-            digest.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-            digest.update(_bytes(tensor))
-    return digest.hexdigest()[:20]
+        if leaf not in getattr(attrgetter(owner)(model) if owner else model, "_non_persistent_buffers_set", ()):
+            yield name, tensor
 
 
 def of_settings(model: Any) -> str:

@@ -1,10 +1,14 @@
-"""The keys of `gradmill score`, and the `score` section of `gradmill value`."""
+"""The keys of `gradmill score`, and of `gradmill value`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from gradmill.data.config import check_choice
+from gradmill.data.config import DataConfig, check_choice
 from gradmill.errors import Refusal
+from gradmill.extraction.config import ExtractionConfig
+from gradmill.settings import updated
 
 METHODS = ("influence", "dot", "cosine", "trak")
 MOMENTS = ("plain", "balanced")
@@ -98,6 +102,32 @@ class ScoreConfig(ScoreOptions):
             raise Refusal(f"output.shard_rows is {self.output.shard_rows}. Give 1 or more, or null to have it chosen.")
         if not self.output.path:
             raise Refusal("output.path is not set. Give a folder for the scores.")
+
+
+@dataclass
+class ValuationConfig(ExtractionConfig):
+    query: dict[str, Any] = field(default_factory=dict)  # keys of `data` that differ for the query set; optional
+    score: ScoreOptions = field(default_factory=ScoreOptions)
+
+    def validate(self) -> None:
+        super().validate()
+        self.score.validate()
+        if not self.gradient.spec.form.has_gradient:
+            raise Refusal(f"gradient.form={self.gradient.form} stores no gradients to score. Set it to sketch or full.")
+        if self.score.method == "trak" and not self.task.margin:
+            raise Refusal("score.method=trak needs margin gradients. Set task.margin=true.")
+        query = self.query_data()
+        self.score.check_columns(self.data.keep, query.keep if query else None)
+
+    def query_data(self) -> DataConfig | None:
+        if not self.query:
+            return None
+        data = updated(self.data, {"path": None, "build": None} | self.query, "query.")
+        if data.path is None and data.build is None:
+            raise Refusal("query names no data. Set query.path or query.build.")
+        if isinstance(data.build, Mapping) and "_target_" not in data.build and isinstance(self.data.build, Mapping):
+            data.build = {**self.data.build, **data.build}  # the same builder, with other arguments
+        return data
 
 
 def _check_kept(key: str, name: str, role: str, kept: list[str]) -> None:

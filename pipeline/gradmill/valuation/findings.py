@@ -12,8 +12,10 @@ from gradmill.valuation.charts import Histogram
 from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, ScoresFolder
 from gradmill.valuation.previews import Previews
 from gradmill.valuation.runs import Pair, has_margin
+from gradmill.valuation.scores import left_out
 
 SUSPECTS, EXTREMES, QUERIES, NEAREST, GROUPS, LAYERS = 24, 12, 50, 5, 20, 40
+NEIGHBOR_SCORE = ""  # the key of a neighbour's score in its row: no column has this name
 _SAMPLE = 100_000
 
 Row = dict[str, Any]
@@ -38,10 +40,12 @@ class Findings:
     margin: bool
     train_previews: Previews
     query_previews: Previews
+    notices: list[str]
 
 
 def collect_findings(
     folder: ScoresFolder,
+    manifest: dict[str, Any],
     pair: Pair,
     usable_queries: np.ndarray,
     layers: dict[str, float],
@@ -54,6 +58,9 @@ def collect_findings(
     queries = _queries(folder, pair, usable_queries)
     shown = [*suspects, *helpful, *harmful, *(row for query in queries for row in (*query.helpful, *query.harmful))]
     train_data, query_data = data or (None, None)
+    train_previews = Previews(pair.train, train_data, [row["sample_id"] for row in shown])
+    query_previews = Previews(pair.query, query_data, [query.row["sample_id"] for query in queries])
+    notices = [manifest["approximation"], train_previews.notice, query_previews.notice, *left_out(manifest)]
     return Findings(
         histograms=_histograms(folder, ["loss", "grad_norm", "self_influence", *["value"] * valued], len(pair.train)),
         suspects=suspects,
@@ -63,8 +70,9 @@ def collect_findings(
         totals=_totals(folder),
         layers=_coarsened(layers),
         margin=has_margin(pair.train),
-        train_previews=Previews(pair.train, train_data, [row["sample_id"] for row in shown]),
-        query_previews=Previews(pair.query, query_data, [query.row["sample_id"] for query in queries]),
+        train_previews=train_previews,
+        query_previews=query_previews,
+        notices=[notice for notice in notices if notice],
     )
 
 
@@ -103,7 +111,9 @@ def _queries(folder: ScoresFolder, pair: Pair, usable: np.ndarray) -> list[Query
     rows = {row["sample_id"]: row for part in folder.read_table(VALUES) for row in part.filter(linked).to_pylist()}
     for link in links.to_pylist():
         query = queries[link["query_id"]]
-        (query.helpful if link["rank"] > 0 else query.harmful).append(rows[link["sample_id"]] | {"": link["score"]})
+        (query.helpful if link["rank"] > 0 else query.harmful).append(
+            rows[link["sample_id"]] | {NEIGHBOR_SCORE: link["score"]}
+        )
     return list(queries.values())
 
 

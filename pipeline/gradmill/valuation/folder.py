@@ -3,26 +3,23 @@
 import io
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.lib.format import read_array, write_array
 
-from gradmill.errors import Refusal, RunFailed
-from gradmill.store.folder import Folder
+from gradmill.errors import Refusal
+from gradmill.stages.saved import WORK, WorkFolder
 from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
 from gradmill.store.parts import part_name, position_of
 
 FORMAT_VERSION = 1
 VALUES, NEIGHBORS, TOTALS = TABLES = ("values", "neighbors", "totals")
 REPORT = "report.html"
-WORK = "_work"
 
 
-class ScoresFolder(Folder):
+class ScoresFolder(WorkFolder):
     def load_manifest(self) -> dict[str, Any] | None:
         content = self.read(MANIFEST)
         if content is None:
@@ -49,19 +46,9 @@ class ScoresFolder(Folder):
     def read_table(self, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """One part at a time, in order."""
         for name in self._parts(table):
-            with self._reading(name) as file:
+            with self.reading(name) as file:
                 part = pq.ParquetFile(file).read(columns)
             yield part
-
-    def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
-        """Their names, then each in turn, so that a large one is never copied."""
-        with self.create(f"{WORK}/{name}") as sink:
-            for array in (list(arrays), *arrays.values()):
-                write_array(sink, np.asarray(array), allow_pickle=False)
-
-    def read_arrays(self, name: str) -> dict[str, np.ndarray]:
-        with self._reading(f"{WORK}/{name}") as file:
-            return {key: read_array(file) for key in read_array(file).tolist()}
 
     def results(self) -> dict[str, int]:
         """The size of each file that scoring makes for its users, by name."""
@@ -85,17 +72,6 @@ class ScoresFolder(Folder):
             if not self.entries(subfolder):
                 with suppress(OSError):
                     self.filesystem.delete_dir(self.path_of(subfolder))
-
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[pa.NativeFile]:
-        try:
-            with self.open(name) as file:
-                yield file
-        except (ValueError, EOFError) as error:
-            self.delete(name)
-            raise RunFailed(f"{name} in {self} was damaged ({error}). Scoring again makes it anew.") from None
-        except OSError as error:
-            raise self.explain("read", error) from None
 
     def _parts(self, table: str) -> dict[str, Any]:
         return {f"{table}/{name}": info for name, info in sorted(self.entries(table).items()) if position_of(name)}

@@ -1,4 +1,4 @@
-"""Joins what the workers left for each piece, one piece at a time and in a fixed order. It needs no torch."""
+"""Joins what the workers left for each range of rows, one at a time and in a fixed order. It needs no torch."""
 
 from collections.abc import Iterator
 
@@ -8,30 +8,33 @@ import pyarrow.compute as pc
 from scipy.linalg import get_lapack_funcs
 
 from gradmill.errors import RunFailed
+from gradmill.stages.saved import WORK
 from gradmill.status import Status
 from gradmill.store.reader import Run
-from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, WORK, ScoresFolder
-from gradmill.valuation.plan import Piece, Spec
+from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.plan import RowRange, ScoringSpec
 from gradmill.valuation.runs import Pair
 
 
-def store_whitener(folder: ScoresFolder, spec: Spec, checkpoint: int, train: Run, pieces: list[Piece]) -> None:
-    moments = (found["moment"] for found in _results(folder, spec, pieces))
+def store_whitener(
+    folder: ScoresFolder, spec: ScoringSpec, checkpoint: int, train: Run, ranges: list[RowRange]
+) -> None:
+    moments = (found["moment"] for found in _results(folder, ranges))
     total = next(moments)
     for moment in moments:
         total += moment
     total /= train.manifest.statuses[Status.OK]
     whitener, ridge = _whitener(total, spec.config.chosen_damping)
     folder.write_arrays(spec.whitener_of(checkpoint), {"whitener": whitener, "ridge": ridge})
-    for piece in pieces:
-        folder.delete(f"{WORK}/{spec.result_of(piece)}")
+    for part in ranges:
+        folder.delete(f"{WORK}/{part.result}")
 
 
-def write_neighbors(folder: ScoresFolder, spec: Spec, pair: Pair, pieces: list[Piece]) -> None:
+def write_neighbors(folder: ScoresFolder, spec: ScoringSpec, pair: Pair, ranges: list[RowRange]) -> None:
     if pair.query is None:
         return
-    helpful, helpful_rows = _leaders(folder, spec, pieces, "helpful", sign=1)
-    harmful, harmful_rows = _leaders(folder, spec, pieces, "harmful", sign=-1)
+    helpful, helpful_rows = _leaders(folder, spec, ranges, "helpful", sign=1)
+    harmful, harmful_rows = _leaders(folder, spec, ranges, "harmful", sign=-1)
     ranks = np.arange(1, helpful.shape[1] + 1, dtype=np.int32)
     table = {
         "query_id": _ids_at(pair.query, np.repeat(spec.queries, 2 * len(ranks))),
@@ -58,11 +61,11 @@ def write_totals(folder: ScoresFolder, columns: list[str]) -> None:
         folder.write_table(TOTALS, index, totals.add_column(0, "column", pa.repeat(column, len(totals))))
 
 
-def layer_squares(folder: ScoresFolder, spec: Spec, train: Run, pieces: list[Piece]) -> dict[str, float]:
+def layer_squares(folder: ScoresFolder, train: Run, ranges: list[RowRange]) -> dict[str, float]:
     """The squared norms of the training gradients, summed for each layer. Empty where the run cannot tell."""
     squares = np.zeros(len(train.layout))
-    if train.manifest.form == "full":
-        for found in _results(folder, spec, pieces):
+    if train.manifest.row_form.has_slices:
+        for found in _results(folder, ranges):
             squares += found["layers"]
     elif "param_norms" in train.manifest.extra:
         for batch in train.batches(["param_norms"]):
@@ -93,10 +96,10 @@ def _whitener(moment: np.ndarray, damping: float) -> tuple[np.ndarray, float]:
     return inverse, damping * mean_eigenvalue
 
 
-def _leaders(folder: ScoresFolder, spec: Spec, pieces: list[Piece], side: str, sign: int) -> list[np.ndarray]:
+def _leaders(folder: ScoresFolder, spec: ScoringSpec, ranges: list[RowRange], side: str, sign: int) -> list[np.ndarray]:
     """Each query's top_k scores on one side, the most extreme first, and the training rows that have them."""
     best: list[np.ndarray] = []
-    for found in _results(folder, spec, pieces):
+    for found in _results(folder, ranges):
         new = [found[side], found[f"{side}_rows"]]
         both = [np.hstack(halves) for halves in zip(best, new)] or new
         order = np.argsort(-sign * both[0], axis=1, kind="stable")[:, : spec.config.top_k]
@@ -104,8 +107,8 @@ def _leaders(folder: ScoresFolder, spec: Spec, pieces: list[Piece], side: str, s
     return best
 
 
-def _results(folder: ScoresFolder, spec: Spec, pieces: list[Piece]) -> Iterator[dict[str, np.ndarray]]:
-    return (folder.read_arrays(spec.result_of(piece)) for piece in pieces)
+def _results(folder: ScoresFolder, ranges: list[RowRange]) -> Iterator[dict[str, np.ndarray]]:
+    return (folder.read_arrays(part.result) for part in ranges)
 
 
 def _ids_at(run: Run, positions: np.ndarray) -> pa.Array:

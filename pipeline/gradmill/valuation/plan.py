@@ -1,4 +1,4 @@
-"""How scoring is cut into pieces of work. The cuts depend on the runs alone, never on the workers."""
+"""How scoring is cut into ranges of rows. The cuts depend on the runs alone, never on the workers."""
 
 import math
 from dataclasses import dataclass
@@ -8,32 +8,32 @@ import numpy as np
 from gradmill.store.reader import Run
 from gradmill.valuation.config import ScoreConfig
 
-_MOST_ROWS = 8192  # of a piece to score, whose scores against a block of queries are held at once
-_PIECE_NUMBERS = 2**25
+_MOST_ROWS = 8192  # of a range to score, whose scores against a block of queries are held at once
+_RANGE_NUMBERS = 2**25
 _MOST_MOMENTS = 256
 _LEAST_FLOAT32_DAMPING = 0.1  # below it, the rounding of float32 would show in the inverse
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Rows [start, stop) of the training set: to add to one checkpoint's moment, or else to score."""
+class RowRange:
+    """Rows [start, stop) of the training set, and the name under which a pass saves its result for them."""
 
     index: int
     start: int
     stop: int
-    moment_of: int | None = None
+    result: str
+    checkpoint: int = 0
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
 
     def __str__(self) -> str:
-        what = "scores" if self.moment_of is None else "second moment"
-        return f"the {what} of rows {self.start:,} to {self.stop - 1:,}"
+        return f"rows {self.start:,} to {self.stop - 1:,}"
 
 
 @dataclass
-class Spec:
+class ScoringSpec:
     """All that a worker needs. Its paths are absolute."""
 
     config: ScoreConfig
@@ -46,11 +46,15 @@ class Spec:
 
     @property
     def is_small(self) -> bool:
-        return self.numbers <= _PIECE_NUMBERS
+        return self.numbers <= _RANGE_NUMBERS
 
-    def result_of(self, piece: Piece) -> str:
-        stage = "scores" if piece.moment_of is None else f"moment-{piece.moment_of}"
-        return f"{self.key}-{stage}-{piece.start}-{piece.stop}.arrays"
+    def cut(self, name: str, total: int, rows: int, checkpoint: int = 0) -> list[RowRange]:
+        """The ranges of the pass with this name."""
+        ends = [(start, min(start + rows, total)) for start in range(0, total, rows)]
+        return [
+            RowRange(index, start, stop, f"{self.key}-{name}-{start}-{stop}.arrays", checkpoint)
+            for index, (start, stop) in enumerate(ends)
+        ]
 
     def whitener_of(self, checkpoint: int) -> str:
         return f"{self.key}-whitener-{checkpoint}.arrays"
@@ -65,18 +69,13 @@ def choose_dtype(config: ScoreConfig, runs: list[Run]) -> str:
     return "float64" if delicate or any(run.manifest.dtype == "float64" for run in runs) else "float32"
 
 
-def moment_pieces(config: ScoreConfig, run: Run, checkpoint: int) -> list[Piece]:
-    """Each leaves a whole matrix behind, so it reads at least four times as many numbers as that holds."""
-    numbers = max(4 * scored_width(config, run) ** 2, _PIECE_NUMBERS)
+def moment_rows(config: ScoreConfig, run: Run) -> int:
+    """Each range leaves a whole matrix behind, so it reads at least four times as many numbers as that holds."""
+    numbers = max(4 * scored_width(config, run) ** 2, _RANGE_NUMBERS)
     rows = config.output.shard_rows or math.ceil(numbers / run.manifest.width)
-    return cut(len(run), max(rows, math.ceil(len(run) / _MOST_MOMENTS)), checkpoint)
+    return max(rows, math.ceil(len(run) / _MOST_MOMENTS))
 
 
 def score_rows(config: ScoreConfig, run: Run, queries: int) -> int:
-    """A piece may have to read the queries anew, so it has at least as many rows as they do."""
-    return config.output.shard_rows or min(_MOST_ROWS, max(_PIECE_NUMBERS // run.manifest.width, queries, 1))
-
-
-def cut(total: int, rows: int, moment_of: int | None = None) -> list[Piece]:
-    starts = range(0, total, rows)
-    return [Piece(index, start, min(start + rows, total), moment_of) for index, start in enumerate(starts)]
+    """The work on a range may have to read the queries anew, so it has at least as many rows as they do."""
+    return config.output.shard_rows or min(_MOST_ROWS, max(_RANGE_NUMBERS // run.manifest.width, queries, 1))

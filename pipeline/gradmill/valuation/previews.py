@@ -21,6 +21,7 @@ from gradmill.uris import redact
 log = logging.getLogger(__name__)
 _CHARACTERS = 400
 _NUMBERS = 12
+_KEPT_SHOWN = 3
 _PIXELS = 96
 _SMALLEST_SIDE = 5
 
@@ -55,6 +56,14 @@ class Previews:
             self.notice = redact(f"The samples of {run.folder} are shown by id alone: {error}")
             log.warning("%s", self.notice)
 
+    def are_texts(self, rows: list[dict[str, Any]]) -> bool:
+        return any(isinstance(self.by_id.get(row["sample_id"]), str) for row in rows)
+
+    def details(self, row: dict[str, Any]) -> list[tuple[str, Any]]:
+        """The names and values to show beneath a sample."""
+        target = [("target", self.targets[row["sample_id"]])] if row["sample_id"] in self.targets else []
+        return [*target, *((name, row[name]) for name in self.kept[:_KEPT_SHOWN]), ("id", row["sample_id"])]
+
 
 def preview(sample: Any) -> str | Picture:
     if isinstance(sample, np.ndarray) and (pixels := _pixels(sample)) is not None:
@@ -71,7 +80,8 @@ def _as_text(sample: Any) -> str:
     if not isinstance(sample, np.ndarray | np.generic):
         return shortened(str(sample), _CHARACTERS)
     first = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in np.ravel(sample)[:_NUMBERS].tolist()]
-    return shortened(", ".join(first), _CHARACTERS) + (f", … ({sample.size:,} in all)" * (sample.size > _NUMBERS))
+    rest = f", … ({sample.size:,} in all)" if sample.size > _NUMBERS else ""
+    return shortened(", ".join(first), _CHARACTERS) + rest
 
 
 def _data_of(run: Run, data: DataConfig | None) -> DataConfig:

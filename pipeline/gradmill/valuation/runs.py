@@ -11,6 +11,7 @@ from gradmill.errors import Refusal, listed
 from gradmill.status import Status
 from gradmill.store.manifest import Manifest, digest
 from gradmill.store.reader import Run
+from gradmill.targets import LIVE
 from gradmill.uris import absolute
 from gradmill.valuation.config import ScoreConfig
 
@@ -83,7 +84,7 @@ def _check_run(run: Run) -> None:
         )
     if not run.finished:
         raise Refusal(f"{run.folder} is unfinished. Run its extraction again, which resumes, and then score it.")
-    if manifest.form == "norm":
+    if not manifest.row_form.has_gradient:
         raise Refusal(
             f"{run.folder} holds norms only, and scoring needs gradients. Extract with gradient.form=sketch or full."
         )
@@ -117,12 +118,12 @@ def _ids_digest(run: Run) -> str:
 
 
 def _differences(train: Manifest, query: Manifest) -> Iterator[str]:
-    for name in ("weights", "model code"):
-        if train.fingerprints.get(name) != query.fingerprints.get(name):
-            yield f"{name}: not the same"
+    for name in train.other_fingerprints(query):
+        yield f"{name}: not the same"
     for key in sorted(train.settings.keys() | query.settings.keys()):
-        if key.startswith("model.") and train.settings.get(key) != query.settings.get(key):
-            yield f"{key}: {train.settings.get(key)!r} and {query.settings.get(key)!r}"
+        one, other = train.settings.get(key), query.settings.get(key)
+        if key.startswith("model.") and one != other and LIVE not in (one, other):
+            yield f"{key}: {one!r} and {other!r}"
     layouts = [[f"{entry.name}{list(entry.shape)}" for entry in manifest.layout] for manifest in (train, query)]
     if layouts[0] != layouts[1]:
         alone = sorted(set(layouts[0]) ^ set(layouts[1]))

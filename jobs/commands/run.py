@@ -1,0 +1,62 @@
+"""The commands that run stages. Each imports its work late, so that `--help` and `--cfg` do not wait for torch."""
+
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from gradmill.config import EitherJob, ExtractJob, ScoreJob, ValueJob
+from gradmill.stages.executor import Executor, InProcess
+
+from ..configuration.launch import launch
+from ..ray.pool import RayPool
+
+
+def extract(argv: list[str]) -> None:
+    def steps(job: ExtractJob, executor: Executor) -> None:
+        from gradmill.extraction.extraction import Extraction
+
+        print(Extraction(job, executor).produce())
+
+    launch("extract", ExtractJob, _with_executor(steps), argv, example="digits")
+
+
+def plan(argv: list[str]) -> None:
+    def steps(job: EitherJob, executor: Executor) -> None:
+        from gradmill.extraction.extraction import Extraction
+        from gradmill.extraction.summary import describe_plan
+        from gradmill.valuation.valuation import Valuation
+
+        planned = Valuation(job, executor).extractions if job.is_valuation else [Extraction(job, executor).planned()]
+        for extraction in planned:
+            print(describe_plan(extraction.plan), flush=True)
+            extraction.plan.check_room()
+
+    launch("plan", EitherJob, _with_executor(steps), argv, example="digits")
+
+
+def score(argv: list[str]) -> None:
+    def steps(job: ScoreJob, executor: Executor) -> None:
+        from gradmill.valuation.scoring import Scoring
+
+        print(Scoring(job, executor).produce().scores.summary())
+
+    launch("score", ScoreJob, _with_executor(steps), argv or ["train=runs/digits"])  # the default extraction's run
+
+
+def value(argv: list[str]) -> None:
+    def steps(job: ValueJob, executor: Executor) -> None:
+        from gradmill.valuation.valuation import Valuation
+
+        print(Valuation(job, executor).produce(show=print).summary())
+
+    launch("value", ValueJob, _with_executor(steps), argv, example="digits_value")
+
+
+def _with_executor(steps: Callable[[Any, Executor], None]) -> Callable[[Any], None]:
+    def run(job: Any) -> None:
+        kind = InProcess if job.cluster.workers == 0 else RayPool
+        with closing(kind(job.cluster, with_bar=sys.stderr.isatty())) as executor:
+            steps(job, executor)
+
+    return run

@@ -1,0 +1,169 @@
+"""From a YAML file anywhere and Hydra's overrides to typed configs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from gradmill.errors import GradmillError, Refusal, suggest
+
+from . import digits
+
+PACKAGED = Path(str(files("gradmill.conf")))
+_SCHEMA, _PRIMARY = "_gradmill_schema", "_gradmill_primary"
+
+OmegaConf.register_new_resolver("digits", digits.example_file, replace=True)
+
+
+def find_config(name: str) -> Path:
+    """A path from the working directory, or else the name of a packaged config."""
+    path = Path(name).expanduser()
+    packaged = PACKAGED / f"{name.removeprefix('conf/').removesuffix('.yaml')}.yaml"
+    for candidate in (path, Path(f"{path}.yaml"), packaged):
+        if candidate.is_file():
+            return candidate.absolute()
+    if path.is_dir():
+        raise Refusal(f"{name} is a folder, and a config is a YAML file. To score a run, write train={name}.")
+    known = [*map(str, path.parent.glob("*.y*ml")), *(file.stem for file in PACKAGED.glob("*.yaml"))]
+    raise Refusal(f"There is no config file {name}. {suggest(name, sorted(known))}")
+
+
+def read_config(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        loaded = OmegaConf.load(path)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
+        raise Refusal(f"{path} cannot be read as a YAML config: {error}") from None
+    if not isinstance(loaded, DictConfig):
+        raise Refusal(f"{path} must map sections such as `model:` and `data:` to their keys, but it holds a list.")
+    return {str(key): value for key, value in OmegaConf.to_container(loaded).items()}  # type: ignore[union-attr]
+
+
+def parse_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException as error:
+        raise Refusal(
+            f"{text} is not an override: {str(error).splitlines()[0]}\n"
+            "Write key=value. A value that holds spaces, commas or ?&= needs quotes that reach gradmill: \"key='a b'\"."
+        ) from None
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Sets aside the state of a caller that is a Hydra application itself."""
+    theirs, config = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs, config
+
+
+def compose(schema: type, path: Path | None, overrides: list[str], number: int = 0) -> DictConfig:
+    """The schema's defaults, then the file's `defaults` list, the file, and the overrides. Nothing is resolved yet."""
+    content = read_config(path)
+    for override in overrides:
+        parse_override(override)
+    if hasattr(schema(), "score"):  # `query` starts empty, and checks its own keys
+        overrides = [f"++{override}" if override.startswith("query.") else override for override in overrides]
+    for key, section in keys_of(schema()):
+        if is_dataclass(section) and not isinstance(content.get(key, {}), dict):
+            example = f"{key}: {{{fields(section)[0].name}: ...}}"
+            raise Refusal(f"In {path}, `{key}` is a section with keys of its own, as in `{example}`.")
+    store = ConfigStore.instance()
+    store.store(_SCHEMA, schema)
+    own = content.get("defaults") or []
+    if not isinstance(own, list):
+        raise Refusal(f"In {path}, `defaults` must be a list, such as [base, {{cluster: existing}}].")
+    last = [
+        entry for entry in own if isinstance(entry, dict) and any(str(key).startswith("override ") for key in entry)
+    ]
+    listed = [entry for entry in own if entry not in last] + ([] if "_self_" in own else ["_self_"])
+    settings = dict(content.get("hydra") or {})
+    settings["searchpath"] = [*settings.get("searchpath", []), f"file://{PACKAGED}"]
+    groups: list[str] = []
+    folder = path.parent if path else PACKAGED
+    with hydra.initialize_config_dir(str(folder), job_name=path.stem if path else "gradmill", version_base=None):
+        while True:
+            defaults = [_SCHEMA, *({group: None} for group in groups), *listed, *last]
+            try:
+                store.store(_PRIMARY, {**content, "defaults": defaults, "hydra": settings})
+                config = hydra.compose(_PRIMARY, overrides, return_hydra_config=True)
+                break
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+                # `cluster=existing` works without `+`, whether or not the file's defaults name that group.
+                unlisted = re.search(r"Could not override '([\w/]+)'\. No match in the defaults list", str(error))
+                if not unlisted or unlisted[1] in groups:
+                    raise _explain(error, schema) from None
+                groups.append(unlisted[1])
+    config.hydra.job.num = number
+    config.hydra.job.id = str(number)
+    HydraConfig.instance().set_config(config)
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+
+
+def to_dataclass(schema: type, config: DictConfig) -> Any:
+    """Resolves the interpolations of the config that was composed last, and checks every key and type."""
+    try:
+        # Merged into the schema again, because `+key=value` gets past its checks.
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
+    except (OmegaConfBaseException, ValueError) as error:
+        raise _explain(error, schema) from None
+
+
+def keys_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key of a config dataclass with its value, the sections included."""
+    for field in fields(section):
+        value = getattr(section, field.name)
+        yield prefix + field.name, value
+        if is_dataclass(value):
+            yield from keys_of(value, f"{prefix}{field.name}.")
+
+
+def _explain(error: BaseException, schema: type) -> GradmillError:
+    """Hydra wraps OmegaConf's error, which knows the key."""
+    causes = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    for cause in reversed(causes):
+        if isinstance(cause, GradmillError):
+            return cause
+        if isinstance(cause, OmegaConfBaseException) and getattr(cause, "full_key", None):
+            return Refusal(_describe_key_error(cause, schema))
+    if isinstance(error, MissingConfigException):
+        options = f" {suggest(Path(error.missing_cfg_file or '').name, error.options)}" if error.options else ""
+        return Refusal(f"There is no config {error.missing_cfg_file!r} beside the file or in the package.{options}")
+    return Refusal(str(error).replace(_PRIMARY, "the config").strip() or str(causes[-1]))
+
+
+def _describe_key_error(error: OmegaConfBaseException, schema: type) -> str:
+    key, detail = str(error.full_key), str(error).splitlines()[0]
+    if not isinstance(error, ConfigKeyError | ConfigAttributeError):
+        return f"Wrong value for {key}: {detail}"
+    valid = dict(keys_of(schema()))
+    section, _, name = key.rpartition(".")
+    if section and not is_dataclass(valid.get(section)) and not is_dataclass(error.object_type):
+        return f"{section} has no key {name!r}. To add it, write +{key}=..."
+    if key in ("query", "score"):
+        return f"The section `{key}` belongs to `gradmill value`. Run that, or take the section out."
+    if elsewhere := [other for other in valid if other.rpartition(".")[2] == name]:
+        return f"There is no key {key}. Did you mean {', '.join(elsewhere)}?"
+    owner = error.object_type if is_dataclass(error.object_type) else type(valid.get(section, schema()))
+    return f"There is no key {key}. {suggest(name, (field.name for field in fields(owner)))}"

@@ -1,0 +1,147 @@
+"""The command line that all configured commands share: a config, overrides, `--multirun` and `--cfg`."""
+
+import argparse
+import hashlib
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from gradmill.errors import GradmillError, Refusal
+from gradmill.uris import join, redact, redact_config
+
+from ..commands import COMMANDS
+from . import user_code
+from .compose import compose, find_config, keys_of, parse_override, read_config, to_dataclass
+
+Config = TypeVar("Config")
+log = logging.getLogger(__name__)
+
+
+def launch(
+    command: str, schema: type[Config], run: Callable[[Config], object], argv: list[str], example: str | None = None
+) -> None:
+    """Calls `run` with each job's config, once all of them are valid.
+
+    `schema` is a dataclass with `output.path` and `validate()`. `example` is the config to use when none is named.
+    """
+    options = _parser(command).parse_intermixed_args(argv)
+    overrides: list[str] = options.arguments
+    named = bool(overrides) and (Path(overrides[0]).is_file() or not re.search("=|^~(?!/)", overrides[0]))
+    name = overrides.pop(0) if named else example
+    path = find_config(name) if name else None
+    with user_code.importable(path.parent) if path and named else nullcontext():
+        configs = _jobs(schema, path, overrides, options)
+        if len(configs) == 1:
+            run(configs[0])
+        else:
+            _run_all(configs, run)
+
+
+def _jobs(schema: type, path: Path | None, overrides: list[str], options: argparse.Namespace) -> list[Any]:
+    """Each job's config. With `--cfg` the first is printed instead, and there are none."""
+    settings = read_config(path).get("hydra") or {}
+    multirun = options.multirun or "MULTIRUN" in (
+        settings.get("mode"),
+        *(o.removeprefix("hydra.mode=") for o in overrides),
+    )
+    swept = (settings.get("sweeper") or {}).get("params") or {}
+    jobs = _sweep([*(f"{key}={value}" for key, value in swept.items()), *overrides]) if multirun else [(overrides, "")]
+
+    configs = []
+    for number, (job_overrides, _) in enumerate(jobs):
+        composed = compose(schema, path, job_overrides, number)
+        if options.cfg:
+            shown = {"job": composed, "hydra": OmegaConf.create({"hydra": HydraConfig.get()})}
+            for part in shown if options.cfg == "all" else [options.cfg]:
+                values = OmegaConf.to_container(
+                    shown[part], resolve=options.resolve and part == "job", enum_to_str=True
+                )
+                print(OmegaConf.to_yaml(redact_config(values)), end="")
+            return []
+        configs.append(to_dataclass(schema, composed))
+    _place_outputs(configs, [folder for _, folder in jobs], default=f"runs/{path.stem if path else 'scores'}")
+    for config in configs:
+        config.validate()
+        if path:
+            _check_not_beside(config, path.parent)
+    return configs
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"gradmill {command}",
+        usage="%(prog)s [CONFIG] [key=value ...] [options]",
+        description=COMMANDS[command][1],
+    )
+    parser.add_argument("arguments", nargs="*", help="a YAML file or a packaged config's name, then Hydra overrides")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="run each combination of key=a,b in its own folder"
+    )
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and run nothing")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in the interpolations")
+    return parser
+
+
+def _sweep(overrides: list[str]) -> list[tuple[list[str], str]]:
+    """Each job's overrides, and its folder: named by the swept values, so a longer sweep finds finished jobs."""
+    parsed = {item.get_key_element(): item for item in map(parse_override, overrides)}
+    choices = {}
+    for key, item in parsed.items():
+        if item.is_sweep_override() and not (item.is_choice_sweep() or item.is_range_sweep()):
+            raise Refusal(f"{item.input_line} cannot be swept. List its values, as in {key}=a,b or {key}=range(3).")
+        if item.is_sweep_override():
+            choices[key] = list(dict.fromkeys(f"{key}={value}" for value in item.sweep_string_iterator()))
+        else:
+            choices[key] = [str(item.input_line)]
+    naming = [key for key, item in parsed.items() if item.is_sweep_override()]
+    naming = naming or [key for key in parsed if not key.startswith(("cluster", "output", "hydra"))]
+    jobs = [dict(zip(choices, job)) for job in itertools.product(*choices.values())]
+    return [(list(job.values()), _folder_name([job[key] for key in sorted(naming)])) for job in jobs]
+
+
+def _folder_name(overrides: list[str]) -> str:
+    # No `=`, which DuckDB and Spark would take for a partition column.
+    exact = ",".join(redact(override).lstrip("+").replace("=", "-", 1) for override in overrides) or "default"
+    safe = re.sub(r"[^\w.,-]+", "_", exact)[:100]
+    return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+
+
+def _place_outputs(configs: list[Any], folders: list[str], default: str) -> None:
+    paths = [config.output.path or default for config in configs]
+    already_apart = len(set(paths)) == len(paths) > 1
+    for config, path, folder in zip(configs, paths, folders):
+        config.output.path = join(path, folder) if folder and not already_apart else path
+
+
+def _check_not_beside(config: Any, folder: Path) -> None:
+    for key, name in keys_of(config):
+        is_input = key in ("data.path", "model.checkpoint") and name
+        if is_input and not os.path.exists(name) and os.path.exists(beside := folder / name):
+            raise Refusal(
+                f"{key} {name} is beside the config, but paths start at the working directory. "
+                f"Run from {folder}, or write {key}={beside}."
+            )
+
+
+def _run_all(configs: list[Any], run: Callable[[Any], object]) -> None:
+    """One job's failure does not hold up the others."""
+    failures: list[GradmillError] = []
+    for number, config in enumerate(configs, 1):
+        log.info("Job %d of %d: %s", number, len(configs), redact(config.output.path))
+        try:
+            run(config)
+        except GradmillError as error:
+            log.error("Job %d failed: %s", number, redact(str(error)))
+            failures.append(error)
+    if failures:
+        summary = GradmillError(f"{len(failures)} of {len(configs)} jobs failed. The first: {failures[0]}")
+        summary.exit_code = failures[0].exit_code
+        raise summary

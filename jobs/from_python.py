@@ -1,0 +1,43 @@
+"""What `gradmill.extract` and `gradmill.value` need of Hydra and Ray: a job from a file, and a pool."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from gradmill.targets import LIVE, as_json, live_objects
+from gradmill.uris import Location
+
+from .configuration import user_code
+from .ray import connection
+from .ray.pool import RayPool
+
+
+@contextmanager
+def job_in(file: Location, kind: type, sections: dict[str, dict[str, Any]]) -> Iterator[Any]:
+    """The file's job. The caller's `sections` are set first, since the file's interpolations may use them."""
+    from omegaconf import OmegaConf
+
+    from .configuration.compose import compose, find_config, own_hydra, to_dataclass
+
+    path = find_config(os.fspath(file))
+    with user_code.importable(path.parent):
+        with own_hydra():
+            config = compose(kind, path, [])
+            for section, keys in sections.items():
+                for key, value in keys.items():
+                    plain = None if key == "build" else as_json(value)
+                    OmegaConf.update(
+                        config, f"{section}.{key}", None if plain == LIVE else plain, merge=False, force_add=True
+                    )
+            job = to_dataclass(kind, config)
+        job.output.path = job.output.path or f"runs/{path.stem}"
+        yield job
+
+
+@contextmanager
+def pool_for(job: Any) -> Iterator[RayPool]:
+    with ExitStack() as stack:
+        stack.callback(connection.disconnect)
+        stack.enter_context(user_code.of_caller())
+        yield stack.enter_context(closing(RayPool(job.cluster, with_bar=True, live=live_objects(job))))

@@ -1,0 +1,134 @@
+"""The connection to Ray: an existing cluster, or an embedded one that talks to loopback alone.
+
+It opens on first use and lasts until the command ends, so the stages of one command share it.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradmill.errors import Refusal, RunFailed
+
+_TUNING = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    # The same patience as by default, without a second's sleep when a socket is not there yet.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+    # Workers started ahead of time lack our environment, so they would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie below it, and a socket's path is limited to about 100 bytes
+CALLERS = "the session that the caller has opened"
+
+_connection = contextlib.ExitStack()
+_connected_to: list[str | None] = []
+
+
+def resolve_address(address: str | None) -> str | None:
+    """None stands for the embedded Ray. A job submitted through Ray's Jobs API uses the cluster it runs on."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized() and not _connected_to:
+        return CALLERS
+    return address or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None)
+
+
+def connect(address: str | None) -> None:
+    if address == CALLERS or _connected_to == [address]:
+        return
+    disconnect()
+    try:
+        if address is None:
+            _connection.enter_context(_embedded())
+        else:
+            _connection.enter_context(_joined(address))
+    except BaseException:
+        disconnect()
+        raise
+    _connected_to.append(address)
+    atexit.register(disconnect)  # now, so that it runs before Ray's own exit handler
+
+
+def disconnect() -> None:
+    _connected_to.clear()
+    _connection.close()
+
+
+def keep_local() -> None:
+    """Settings for this process and its children, which Ray reads when it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # binds Ray to 127.0.0.1, on Linux too
+    os.environ.setdefault("RAY_AUTH_MODE", "token")  # keeps the machine's other users off Ray's ports
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def head_environment(home: Path) -> dict[str, str]:
+    """For starting a head node. It probes cloud metadata addresses, unless its HOME holds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {**os.environ, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextlib.contextmanager
+def _embedded() -> Iterator[None]:
+    keep_local()
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER - len("/gm-12345678")
+    home = Path(tempfile.mkdtemp(prefix="gm-", dir=None if short else "/tmp"))
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "gradmill.jobs.ray.head", str(home)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=_TUNING | head_environment(home) | {"RAY_TMPDIR": str(home)},
+        text=True,
+        start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops things in order
+    ) as head:
+        assert head.stdin and head.stdout
+        try:
+            import ray  # noqa: F401 - while the head starts
+
+            printed = []
+            for line in head.stdout:
+                if line.startswith("address="):
+                    break
+                printed.append(line)
+            else:
+                raise RunFailed(f"The embedded Ray did not start:\n{''.join(printed[-10:])}")
+            with _joined(line.strip().removeprefix("address=")):
+                yield
+        finally:
+            head.stdin.close()
+            head.wait()
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stdout.isatty())))
+    import ray
+
+    on_sigterm, on_error = signal.getsignal(signal.SIGTERM), sys.excepthook
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"Could not join the Ray cluster at cluster.address={address}: {error}\n"
+            "Check the address, or leave it out to use the embedded Ray."
+        ) from None
+    finally:
+        sys.excepthook = on_error
+        with contextlib.suppress(ValueError):  # off the main thread, Ray has not replaced it either
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,154 @@
+"""Whole jobs from Python. They do what the commands do, and leave the caller's process as it was."""
+
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradmill.config import ExtractJob, ValueJob
+from gradmill.errors import Refusal
+from gradmill.extraction.extraction import Extraction
+from gradmill.settings import updated
+from gradmill.stages.config import ClusterConfig
+from gradmill.stages.executor import Executor, InProcess
+from gradmill.store.reader import Run
+from gradmill.tasks.models.borrowing import borrowed
+from gradmill.tasks.models.loading import dtype_of
+from gradmill.uris import Location
+from gradmill.valuation.config import ScoreConfig
+from gradmill.valuation.scores import Scores
+from gradmill.valuation.scoring import Scoring
+from gradmill.valuation.valuation import Valuation
+
+Device = str | torch.device | None
+
+
+def extract(config: Location | None = None, *, device: Device = None, **sections: Any) -> Run:
+    """Does what `gradmill extract` does, and returns the run.
+
+    `config` is a YAML file. Each keyword is one of its sections as a dict: `model`, `data`, `task`, `gradient`,
+    `output` or `cluster`. For short, `model` may be a module; `data` a path, a dataset or a DataFrame; `output` a path.
+    With no `cluster`, the work runs in this process: on `device`, else on a live model's own, else on a GPU if any.
+    """
+    with _running(ExtractJob, config, sections, device) as (job, executor):
+        Extraction(job, executor).produce()
+        return Run(job.output.path)
+
+
+def value(config: Location | None = None, *, device: Device = None, **sections: Any) -> Scores:
+    """Does what `gradmill value` does. It takes what `extract` takes, and the sections `query` and `score`."""
+    with _running(ValueJob, config, sections, device) as (job, executor):
+        return Valuation(job, executor).produce()
+
+
+def score(
+    train: Location | None = None,
+    query: Location | None = None,
+    *,
+    output: Location,
+    overwrite: bool = False,
+    device: Device = "cpu",
+    **options: Any,
+) -> Scores:
+    """Does what `gradmill score` does. `options` are its other keys, such as checkpoints, method and top_k."""
+    if isinstance(options.get("sum_by"), str):
+        options["sum_by"] = [options["sum_by"]]
+    keys: dict[str, Any] = {"train": train, "query": query, "output": {"path": output, "overwrite": overwrite}}
+    keys["checkpoints"] = list(options.pop("checkpoints", ()))
+    executor = InProcess(device=_checked(device))
+    return Scoring(updated(ScoreConfig(), keys | options), executor).produce().scores
+
+
+@contextmanager
+def _running(
+    kind: type, file: Location | None, sections: dict[str, Any], device: Device
+) -> Iterator[tuple[Any, Executor]]:
+    given = {name: _SHORT_FORMS.get(name, _as_it_is)(value) for name, value in sections.items() if value is not None}
+    with ExitStack() as stack:
+        stack.enter_context(_random_state_kept())
+        stack.enter_context(torch.inference_mode(False))
+        job = updated(kind(), given)
+        if file is not None:
+            job = updated(stack.enter_context(_jobs().job_in(file, kind, given)), given)
+        job.validate()
+        model = job.model.build
+        for module in (model, job.task.criterion, job.task.loss):
+            if isinstance(module, nn.Module):
+                stack.enter_context(borrowed(module, changes_weights=bool(job.model.checkpoint or job.model.adapter)))
+
+        on_ray = job.cluster.workers != 0 and ("cluster" in given or (job.cluster != ClusterConfig() and not device))
+        if on_ray and device:
+            raise Refusal("`device` is for work in this process. On a cluster, set cluster.gpus_per_worker instead.")
+        if on_ray:
+            if isinstance(model, nn.Module):
+                model.cpu()  # a worker may not see the device that it is on
+            executor = stack.enter_context(_jobs().pool_for(job))
+        else:
+            if device is None and isinstance(model, nn.Module):
+                device = next((parameter.device for parameter in model.parameters()), None)
+            executor = stack.enter_context(closing(InProcess(job.cluster, _checked(device), with_bar=True)))
+        yield job, executor
+
+
+def _jobs() -> ModuleType:
+    """Only a YAML file or a cluster needs Hydra or Ray."""
+    return import_module("gradmill.jobs.from_python")
+
+
+def _checked(device: Device) -> str | None:
+    try:
+        return None if device is None else str(torch.empty(0, device=device).device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise Refusal(f"The device {device!r} cannot be used: {error}") from None
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _model(given: Any) -> Any:
+    keys = dict(given) if isinstance(given, Mapping) else {"pretrained" if _is_path(given) else "build": given}
+    if isinstance(live := keys.get("build"), nn.Module):  # it replaces all that a file says of the weights
+        return {"pretrained": None, "adapter": None, "checkpoint": None, "options": {}, "dtype": dtype_of(live)} | keys
+    return _one_of(keys, "build", "pretrained")
+
+
+def _data(given: Any) -> Any:
+    keys = dict(given) if isinstance(given, Mapping) else {"path" if _is_path(given) else "build": given}
+    return _one_of(keys, "build", "path")
+
+
+def _one_of(keys: dict[str, Any], *rivals: str) -> dict[str, Any]:
+    """Giving one of these keys unsets the other, which a file may have set."""
+    return dict.fromkeys(rivals) | keys if any(keys.get(key) is not None for key in rivals) else keys
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _as_it_is(given: Any) -> Any:
+    return given
+
+
+_SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
+    "model": _model,
+    "data": _data,
+    "query": _data,
+    "output": lambda given: {"path": given} if _is_path(given) else given,
+}

@@ -1,0 +1,56 @@
+"""What a worker needs to compute an extraction's rows, and how it gets the model and the data from that."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradmill import uris
+from gradmill.data.facts import Facts
+from gradmill.data.source import Source
+from gradmill.data.sources import open_source
+from gradmill.extraction.config import ExtractionConfig
+from gradmill.stages.worker import Worker
+from gradmill.targets import as_json
+from gradmill.tasks.models.loading import LoadedModel, load
+from gradmill.tasks.task import Task
+
+
+@dataclass
+class Setup:
+    config: ExtractionConfig  # with paths that mean the same in any working directory
+    facts: Facts
+    names: tuple[str, ...] = ()  # of the selected parameters, as the run stores them
+    quiet: bool = False  # the warnings about the model have been given
+    drivers_source: Source | None = field(default=None, repr=False)  # saves building a dataset twice in one process
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"drivers_source": None}
+
+    def model_on(self, worker: Worker) -> LoadedModel:
+        model, task = self.config.model, self.config.task
+        return worker.keep("model", as_json([model, task]), lambda: load(model, task, worker.device, self.quiet))
+
+    def task_on(self, worker: Worker) -> tuple[Source, Task]:
+        config, loaded = self.config, self.model_on(worker)
+
+        def make() -> tuple[Source, Task]:
+            source = self.drivers_source or open_source(config.data, facts=self.facts)
+            return source, Task(loaded, config.task, config.data, self.facts, config.output.extra, self.quiet)
+
+        return worker.keep("task", (id(loaded), config.output.path, self.facts), make)
+
+
+def with_absolute_paths(config: ExtractionConfig) -> ExtractionConfig:
+    """A model's name that is no local path may be a hub's, and stays."""
+    local: dict[str, Any] = {}
+    for key in ("pretrained", "adapter", "processor", "checkpoint"):
+        name = getattr(config.model, key)
+        if isinstance(name, str) and os.path.exists(path := uris.absolute(name)):
+            local[key] = path
+    return ExtractionConfig(
+        replace(config.model, **local),
+        replace(config.data, path=config.data.path and uris.absolute(config.data.path)),
+        config.task,
+        config.gradient,
+        replace(config.output, path=uris.absolute(str(config.output.path))),
+    )

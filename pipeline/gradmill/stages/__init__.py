@@ -1,0 +1,1 @@
+"""Stages of work, and the executors that run them: all that commands share."""

@@ -1,0 +1,23 @@
+"""What this process may compute on."""
+
+import math
+import os
+
+from gradmill.errors import Refusal
+
+
+def usable_cores() -> int:
+    """Those that a scheduler such as Slurm has left to this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_devices(gpus: float | None) -> list[str]:
+    """That many GPUs. By default one if there is any, and else the CPU."""
+    if gpus == 0:
+        return ["cpu"]
+    import torch
+
+    count = torch.cuda.device_count()
+    if gpus is not None and gpus > count:
+        raise Refusal(f"cluster.gpus_per_worker is {gpus:g}, and torch sees {count} GPUs. Lower it, or leave it out.")
+    return [f"cuda:{index}" for index in range(math.ceil(gpus or 1))] if count else ["cpu"]
