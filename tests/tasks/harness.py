@@ -24,12 +24,12 @@ class Row:
 
 
 class Job:
-    def __init__(self, model, data, task=None, extra=()):
+    def __init__(self, model, data, task=None, extra=(), device="cpu"):
         model, data, task = ModelConfig(**{"dtype": "float64"} | model), DataConfig(**data), TaskConfig(**task or {})
         driver = open_source(data, data_needs(model, task))
         self.facts, self.shards, self.extra = driver.describe(), driver.plan(1000), extra
         self.source = open_source(data, facts=self.facts)
-        self.task = Task(load(model, task), task, data, self.facts, extra)
+        self.task = Task(load(model, task, device), task, data, self.facts, extra)
         self.task.check(driver.head())
         self.model = self.task.model
 
@@ -44,7 +44,11 @@ class Job:
                 for at, row in enumerate(indices):
                     extra = {name: values[at] for name, values in result.extra.items()}
                     done[row] = Row(
-                        result.status[at], result.error[at], float(result.loss[at]), result.gradient[at].clone(), extra
+                        result.status[at],
+                        result.error[at],
+                        float(result.loss[at]),
+                        result.gradient[at].cpu().clone(),
+                        extra,
                     )
             assert not done.keys() & rows.problems.keys()
             found += [done.get(row) or Row(*rows.problems[row]) for row in range(len(rows))]

@@ -23,15 +23,25 @@ SETTINGS = {
     | {"decoder_start_token_id": 2, "pad_token_id": 1, "eos_token_id": 0},
     "bart": {"vocab_size": len(WORDS), "d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "eos_token_id": 0}
     | {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("attention_heads", "ffn_dim")},
+    "gpt_neox": TEXT,
+    "segformer": {
+        "num_encoder_blocks": 1,
+        "decoder_hidden_size": 4,
+        "hidden_sizes": [4],
+        "patch_sizes": [3],
+        "strides": [2],
+    }
+    | {key: [1] for key in ("depths", "sr_ratios", "num_attention_heads", "mlp_ratios")},
     "vit": SMALL | {"image_size": 8, "patch_size": 4},
 }
+VISION = ("vit", "segformer")
 
 
 def ids_of(text):
     return [WORDS.index(word) for word in text.split()]
 
 
-def save_tokenizer(folder, around="$A", template=TEMPLATE):
+def save_tokenizer(folder, around="$A", template=TEMPLATE, **special):
     """It pads on the left, with the end-of-text token."""
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -43,6 +53,7 @@ def save_tokenizer(folder, around="$A", template=TEMPLATE):
         padding_side="left",
         chat_template=template,
         model_input_names=["input_ids", "attention_mask", "token_type_ids"][: 2 + ("<s>" in around)],
+        **special,
     ).save_pretrained(folder)
 
 
@@ -51,9 +62,9 @@ def save_model(folder, family, head, around="$A", template=TEMPLATE, **settings)
     config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | settings)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point() and "dft" not in name:
+        if tensor.is_floating_point() and "dft" not in name and "running_var" not in name:
             tensor.add_(0.3 * torch.randn_like(tensor))
     model.save_pretrained(folder / "model")
-    if family != "vit":
+    if family not in VISION:
         save_tokenizer(folder / "model", around, template)
-    return {"pretrained": str(folder / "model"), "processor": None if family == "vit" else str(folder / "model")}
+    return {"pretrained": str(folder / "model"), "processor": None if family in VISION else str(folder / "model")}

@@ -110,3 +110,46 @@ def tied():
     model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5))
     model[1].weight = model[0].weight
     return model
+
+
+class Columns(nn.Module):
+    """Each column of its input has a table of its own size."""
+
+    def __init__(self):
+        super().__init__()
+        self.small, self.large, self.head = nn.Embedding(3, 2), nn.Parameter(torch.randn(9, 2)), nn.Linear(3, 3)
+
+    def forward(self, x):
+        looked_up = self.small(x[:, 0].long()) * self.large[x.T[1].long()]
+        return self.head(torch.cat([looked_up, x[:, 2:].to(looked_up.dtype)], 1))
+
+
+class Clamped(Pooled):
+    def forward(self, ids):
+        return super().forward(ids.clamp_(max=39))
+
+
+class Positioned(nn.Module):
+    """A language model that declares neither its vocabulary nor its 8 positions, and predicts 9 of its 11 tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.head = nn.Embedding(11, 4), nn.Embedding(8, 4), nn.Linear(4, 9)
+
+    def forward(self, ids):
+        return self.head((self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))).cumsum(1))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.blocks = nn.Parameter(torch.randn(4)), nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x).tanh() * self.scale
+        return x
+
+
+def per_sample_entropy(output, target):
+    return F.cross_entropy(output, target, reduction="none")

@@ -9,8 +9,9 @@ from typing import Any
 from gradmill.data.config import Needs, check_choice
 from gradmill.errors import Refusal
 
-KINDS = ("classification", "multilabel", "regression", "causal_lm", "seq2seq", "custom")
+KINDS = ("classification", "multilabel", "regression", "causal_lm", "seq2seq", "preference", "model", "custom")
 LANGUAGE_KINDS = ("causal_lm", "seq2seq")
+TEXT_KINDS = (*LANGUAGE_KINDS, "preference")  # whose targets are text too
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 # Columns that change a model's loss, and so are read whenever the data has them.
@@ -56,12 +57,19 @@ class ModelConfig:
 
 @dataclass
 class TaskConfig:
-    kind: str = "classification"  # classification | multilabel | regression | causal_lm | seq2seq | custom
+    kind: str = "classification"  # one of KINDS
     criterion: Any = None  # custom: the dotted name, or _target_, of criterion(output, target) -> one loss per sample
     per_sample: bool = False  # the criterion returns one number, so call it on each sample in turn
     loss: Any = None  # custom, with full control: loss(model, batch) -> one loss per sample
     margin: bool = False  # classification: the loss is TRAK's negative margin, log((1 - p) / p)
     chat_date: str | None = None  # the date for a chat template that writes today's; by default 2025-01-01
+    beta: float = 0.1  # preference: DPO's scale of the log-probability ratios
+    reference: Any = None  # preference: DPO's reference, as a pretrained model, a checkpoint or a `model` section
+
+    @property
+    def takes_whole_batch(self) -> bool:
+        """Whether the loss is given every column by its name."""
+        return self.loss is not None or self.kind == "model"
 
     def validate(self) -> None:
         check_choice("task.kind", self.kind, KINDS)
@@ -73,6 +81,10 @@ class TaskConfig:
             raise Refusal(f"task.{key} is set, but task.kind is {self.kind}, which has its own loss. Set it to custom.")
         if self.margin and self.kind != "classification":
             raise Refusal(f"task.margin is for classification, and task.kind is {self.kind}.")
+        if self.kind != "preference" and (self.reference is not None or self.beta != TaskConfig.beta):
+            raise Refusal(f"task.beta and task.reference are for preference, and task.kind is {self.kind}.")
+        if not 0 < self.beta < float("inf"):
+            raise Refusal(f"task.beta is {self.beta}, and must be a number above 0.")
         try:
             datetime.fromisoformat(self.chat_date or "2025-01-01")
         except (ValueError, TypeError):
@@ -82,13 +94,13 @@ class TaskConfig:
 def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
     """`model` is needed only to settle the classes, which a pretrained model may name."""
     is_transformer = model is not None and (model.build is None or hasattr(model.build, "main_input_name"))
-    reads_tokens = task.kind in LANGUAGE_KINDS or is_transformer or bool(model and model.processor)
+    reads_tokens = task.kind in TEXT_KINDS or is_transformer or bool(model and model.processor)
     return Needs(
-        target=task.kind not in ("causal_lm", "custom"),
-        classes=task.kind in ("classification", "multilabel", "custom"),
+        target=task.kind not in ("causal_lm", "model", "custom"),
+        classes=task.kind in ("classification", "multilabel", "model", "custom"),
         indices=task.kind == "classification",
-        text=task.kind in LANGUAGE_KINDS,
-        all_columns=task.loss is not None,
+        text=task.kind in TEXT_KINDS,
+        all_columns=task.takes_whole_batch,
         optional=("input_ids", *CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS) if reads_tokens else (),
         model_classes=partial(_model_classes, model),
     )

@@ -57,7 +57,7 @@ class Task:
         self.user, self.device, self.dtype = loaded.user_function, loaded.device, loaded.dtype
         self.budget = Budget.of(self.device, sum(parameter.numel() for parameter in self.model.parameters()))
         self.collator = Collator(data, facts, config, self.model, self.processor, self._warn_of_model)
-        self.loss = Objective(config, loaded, self.collator, self.extra)
+        self.loss = Objective(config, loaded, self.collator, self.extra, self._warn_of_model)
         self._trials = Trials(loaded, self.loss)
         self._has_run = self._may_pad = False
         self._encoding = threading.Lock()  # a tokenizer cannot serve two threads at once
@@ -126,17 +126,26 @@ class Task:
         success = self._trials.first_success(fields, rows, order)
         if success is None:
             return
-        if self.collator.tokens is not None and (self.loss.language or takes(self.model, "attention_mask")):
-            self._may_pad = self._trials.ignores_padding(fields, success, self.collator.tokens.limit)
+        tokens = self.collator.tokens
+        if (
+            tokens
+            and fields.padding
+            and (self.config.kind in ("causal_lm", "preference") or takes(self.model, "attention_mask"))
+        ):
+            self._may_pad = self._trials.ignores_padding(fields, success, tokens.limit)
         with self._encoding:
             self._settle(success)
             self._has_run = self.loss.has_checked_labels = True
 
     def _settle(self, success: Success) -> None:
         output = success.losses.output
-        if self.config.loss is not None:
+        if self.config.takes_whole_batch:
             self.collator.read = self.loss.read
-        if self.config.kind in ("classification", "multilabel") and output is not None:
+        if (
+            self.config.kind in ("classification", "multilabel")
+            and output is not None
+            and not self.collator.has_choices
+        ):
             self.collator.outputs = self.loss.classification.classes or output[0].numel()
             check_classes(self.facts, self.collator.outputs, bool(self.data.transform), self._warn)
             if self.config.kind == "classification":

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +20,10 @@ from gradmill.errors import Refusal, is_out_of_memory, is_outage
 from gradmill.spec import IGNORED
 from gradmill.targets import explain
 from gradmill.tasks import dtypes
-from gradmill.tasks.batching.batch import LABELS, Batch, Fields, on_device
+from gradmill.tasks.batching.batch import LABELS, TARGET, Batch, Fields, on_device
 from gradmill.tasks.batching.bounds import Bound, IndexRange
 from gradmill.tasks.dtypes import Dtypes
+from gradmill.tasks.losses.built_in import AmbiguousAxes
 from gradmill.tasks.losses.lookups import CheckedLookups
 from gradmill.tasks.losses.objective import Objective
 from gradmill.tasks.models.loading import LoadedModel
@@ -46,6 +48,7 @@ class Trials:
         self.bounds: tuple[Bound, ...] = ()  # replaced and never changed, since another thread reads it
         self.failure: Exception | None = None  # of the first sample that could not be computed
         self._dtypes: dict[tuple[Any, ...], Dtypes] = {}
+        self._widths = {size for parameter in loaded.module.parameters() for size in parameter.shape}
 
     def first_success(self, fields: Fields, rows: InputRows, order: list[int]) -> Success | None:
         """The first sample, and the types, with which the loss can be computed. Rows out of bounds get a status."""
@@ -55,6 +58,9 @@ class Trials:
                 continue
             try:
                 success, failure = self._attempt(fields, row)
+                if isinstance(failure, AmbiguousAxes):
+                    self._find_class_axis(fields, row)
+                    success, failure = self._attempt(fields, row)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -64,8 +70,9 @@ class Trials:
             if success is not None:
                 self._dtypes[self._signature(fields, row)] = success.dtypes
                 return success
-            self.failure = self.failure or failure
-            failed += row not in rows.problems
+            if row not in rows.problems:
+                self.failure = self.failure or failure
+                failed += 1
             if failed == _ROWS:
                 break
         return None
@@ -105,7 +112,7 @@ class Trials:
 
     def losses(self, batch: Batch) -> Losses:
         """The batch is copied, since a model may change its input in place."""
-        return self.loss(self.loaded.module, on_device(batch, self.loaded.device, copy=True))
+        return self.loss.unchecked(self.loaded.module, on_device(batch, self.loaded.device, copy=True))
 
     def _attempt(self, fields: Fields, row: int) -> tuple[Success | None, Exception | None]:
         """Tries each choice of types. If all fail, the one that got furthest has the error that says most."""
@@ -113,12 +120,12 @@ class Trials:
         failures: list[tuple[int, int, Exception]] = []
         for choice in dtypes.choices(fields, row, self._floats(fields), self.loss.collator.target_keys()):
             batch = on_device(fields.batch([row], choice), self.loaded.device, copy=True)
-            lookups = CheckedLookups(batch)
+            lookups = CheckedLookups(batch, self._widths)
             success = None
             try:
                 with torch.set_grad_enabled(self.loss.user is not None), eager():
                     with lookups:
-                        success = Success(row, choice, self.loss(self.loaded.module, batch))
+                        success = Success(row, choice, self.loss.unchecked(self.loaded.module, batch))
                     self._differentiate(success.losses)
                 return success, None
             except Exception as error:
@@ -129,6 +136,22 @@ class Trials:
             finally:
                 self._learn(lookups.bounds)
         return forward_only, max(failures, key=lambda failure: failure[:2])[2]
+
+    def _find_class_axis(self, fields: Fields, row: int) -> None:
+        """Runs the sample with one position less, so that the loss sees which axis of the output gets shorter."""
+        sample = {key: values[row] for key, values in fields.values.items() if values[row] is not None}
+        length = sample[TARGET].shape[-1]
+        for axis in (-1, 0):
+            shorter = {
+                key: [np.delete(value, -1, axis) if np.ndim(value) and value.shape[axis] == length else value]
+                for key, value in sample.items()
+            }
+            shorter[TARGET] = [sample[TARGET][..., :-1]]
+            bounds = self.bounds
+            success, _ = self._attempt(Fields(shorter), 0)
+            self.bounds = bounds
+            if success is not None:
+                return
 
     def _differentiate(self, losses: Losses) -> None:
         """Some losses take an integer target in their forward pass, and raise only in the backward pass."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 TARGET = "_target"
 LABELS = "_labels"  # for each position of a causal model's input, the token that follows, or IGNORED
@@ -81,7 +82,7 @@ class Fields:
 def on_device(batch: Mapping[str, Any], device: torch.device, copy: bool = False) -> dict[str, Any]:
     """The batch as a loss function sees it."""
     columns = {key: value for key, value in batch.items() if key != LENGTHS}
-    return {key: value.to(device, copy=copy) if isinstance(value, Tensor) else value for key, value in columns.items()}
+    return dict(tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=copy), columns))
 
 
 def _index(rows: list[int]) -> slice | list[int]:

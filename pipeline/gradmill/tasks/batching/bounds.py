@@ -31,21 +31,25 @@ class IndexRange:
 
 @dataclass(frozen=True)
 class Bound:
-    """If only some of a sample's numbers are indices, `places` lists them, for samples of this `shape`."""
+    """The range holds for the rows whose fields have these `shapes`. `places` says which numbers are indices."""
 
     key: str
     allowed: IndexRange
-    shape: tuple[int, ...] | None = None
-    places: tuple[int, ...] | None = None
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    places: tuple[int, ...] | None = None  # None for all
 
     def enforce(self, fields: Fields, rows: InputRows) -> None:
         """Gives a status to each row that is out of range."""
+        shapes = [(fields.values[key], shape) for key, shape in self.shapes if key in fields.values]
         for start, block in blocks(fields.values.get(self.key, [])):
-            if block.dtype.kind not in "iuf" or not block.size or self.shape not in (None, block.shape[1:]):
+            if block.dtype.kind not in "iuf" or not block.size:
+                continue
+            if dict(self.shapes).get(self.key) not in (None, block.shape[1:]):
                 continue
             values = block.reshape(len(block), -1)
             if self.places is not None:
                 values = values[:, list(self.places)]
             outside = self.allowed.outside(values)
             for row in np.flatnonzero(outside.any(1)):
-                rows.reject(start + row, Status.BAD_INPUT, self.allowed.complaint(values[row][outside[row]][0]))
+                if all(np.shape(field[start + row]) == shape for field, shape in shapes):
+                    rows.reject(start + row, Status.BAD_INPUT, self.allowed.complaint(values[row][outside[row]][0]))

@@ -15,7 +15,7 @@ Messages = list[dict[str, Any]]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _TURN_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # what trainers call a turn's share of the loss
 _DEFAULT_DATE = "2025-01-01"
-_CLOCK = re.compile(r"""\bstrftime_now\(\s*(?:format\s*=\s*)?(["'])(.*?)\1\s*\)""")
+_CLOCK = re.compile(r"""\bstrftime_now\(\s*(?:format\s*=\s*)?(["'])([^"']*)\1\s*\)""")
 
 
 def is_chat(cell: Any) -> bool:

@@ -12,10 +12,12 @@ from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows, Problem, cells
 from gradmill.status import Status
 from gradmill.tasks.batching.batch import TARGET, Fields
+from gradmill.tasks.batching.choices import ChoiceEncoder
 from gradmill.tasks.batching.features import Features
+from gradmill.tasks.batching.pairs import PairEncoder
 from gradmill.tasks.batching.token_columns import token_rows
 from gradmill.tasks.batching.tokens import TokenEncoder
-from gradmill.tasks.config import LANGUAGE_KINDS, TaskConfig, data_needs
+from gradmill.tasks.config import TEXT_KINDS, TaskConfig, data_needs
 from gradmill.tasks.models.inspection import has_head, is_tokenizer
 
 
@@ -36,10 +38,12 @@ class Collator:
         reads_tokens = tokenizer is not None or getattr(model, "main_input_name", None) == "input_ids"
         # The user's own loss gets columns as they are, unless the config names one as the text.
         names_text = tokenizer is not None and config.input is not None and not isinstance(config.input, Mapping)
-        self.tokens: TokenEncoder | None = None
-        if task.kind in LANGUAGE_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
-            self.tokens = TokenEncoder(config, task, model, tokenizer, warn)
+        self.has_choices = task.kind == "classification" and has_head(model, "MultipleChoice")
         self._tags_tokens = task.kind == "classification" and has_head(model, "TokenClassification")
+        self.tokens: TokenEncoder | None = None
+        if task.kind in TEXT_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
+            encoder = PairEncoder if task.kind == "preference" else ChoiceEncoder if self.has_choices else TokenEncoder
+            self.tokens = encoder(config, task, model, tokenizer, warn)
         self.outputs: int | None = None  # the model's number of classes, once it has run
         self.read: set[str] | None = None  # the columns that the user's own loss reads, once it has run
 
@@ -55,7 +59,7 @@ class Collator:
             fields = Fields(self.features.inputs(rows, self.input))
         else:
             fields = self._token_fields(self.tokens, rows)
-        if self.target is not None and self.kind not in LANGUAGE_KINDS and TARGET not in fields.values:
+        if self.target is not None and self.kind not in TEXT_KINDS and TARGET not in fields.values:
             fields.values[TARGET] = self.features.target(rows, self.target, self.kind, self.outputs)
         return fields
 
@@ -71,11 +75,13 @@ class Collator:
         return columns_of(self.target) if self.needs.all_columns else [TARGET]
 
     def _token_fields(self, encoder: TokenEncoder, rows: InputRows) -> Fields:
-        """A label for each token is unpadded, truncated and padded with its token."""
-        tags = self.features.target(rows, self.target, self.kind, self.outputs) if self._tags_tokens else None
+        """The encoder also gets labels that depend on the tokens: one for each token, or the index of a choice."""
+        labels = None
+        if self._tags_tokens or self.has_choices:
+            labels = self.features.target(rows, self.target, self.kind, self.outputs)
         by_role = token_rows(rows, self.input, self.target, self.kind, beside_ids=not self.needs.all_columns)
-        if tags is not None:
-            by_role = {row: given | {TARGET: tags[row]} for row, given in by_role.items()}
+        if labels is not None:
+            by_role = {row: given | {TARGET: labels[row]} for row, given in by_role.items()}
         return encoder.fields(rows, by_role)
 
     def _find_columns(self, rows: InputRows) -> None:
@@ -102,7 +108,7 @@ class Collator:
             if name in targets:
                 values[name] = self.features.target(alone, name, self.kind, None)
             else:
-                values[name] = self.features.input(alone, name, first=name == self.input)
+                values[name] = self.features.input(alone, name, first=name == self.input, may_be_empty=True)
             if name not in targets and _is_text(alone.problems, rows):
                 values[name] = cells(column)
             elif is_used:

@@ -14,6 +14,8 @@ from gradmill.data.config import DataConfig
 from gradmill.data.rows import InputRows, is_sequence
 from gradmill.spec import IGNORED
 from gradmill.status import Status
+from gradmill.tasks.batching import masks
+from gradmill.tasks.models.inspection import has_head
 
 Values = np.ndarray | list[np.ndarray]
 
@@ -28,17 +30,22 @@ class Features:
         }
         first = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
         self.channels = config.shape[0] if config.shape and len(config.shape) == 3 else first
+        self._is_segmenter = has_head(model, "SemanticSegmentation")
+        self._empty: dict[str, np.ndarray] = {}  # for each column, an empty list in the shape and type of its others
 
     def inputs(self, rows: InputRows, spec: Any) -> dict[str, Values]:
         """The model's arguments, by keyword or by position."""
         specs = spec if isinstance(spec, Mapping) else {"0": spec}
         return {key: self.input(rows, columns, first=key == next(iter(specs))) for key, columns in specs.items()}
 
-    def input(self, rows: InputRows, spec: str | list[str], first: bool = True) -> Values:
+    def input(self, rows: InputRows, spec: str | list[str], first: bool = True, may_be_empty: bool = False) -> Values:
+        """Only the first input is reshaped. A loss of the user's own may take an empty list, such as of boxes."""
         values = _stacked(rows, spec, partial(self._input_column, rows))
         if first and self.config.shape:
             values = _each(rows, values, self._reshaped)
-        if isinstance(values, list):
+        if may_be_empty and not first:
+            values = self._with_empties_alike(str(spec), values)
+        elif isinstance(values, list):
             for row in (row for row, value in enumerate(values) if not value.size):
                 rows.reject(row, Status.BAD_INPUT, "the input is an empty list")
         if not self.config.empty_as_nan:
@@ -49,7 +56,9 @@ class Features:
     def target(self, rows: InputRows, spec: str | list[str], kind: str, outputs: int | None) -> Values:
         """`outputs` is the model's number of classes, once it is known."""
         convert: Callable[[Any], Any] | None = None
-        if self.classes is not None and isinstance(spec, str) and kind != "regression":
+        if isinstance(spec, str) and _has_images(rows.columns[spec]):
+            convert = partial(self._target_image, kind)
+        elif self.classes is not None and isinstance(spec, str) and kind != "regression":
             index_of = lookup(self.classes, "the classes", indices_pass=True)
             width = max(len(self.classes), outputs or 0)
             convert = partial(_multi_hot, index_of, width) if kind == "multilabel" else partial(_index, index_of)
@@ -59,12 +68,14 @@ class Features:
             message = "a multilabel target holds a number from 0 to 1 for each class, or names of classes"
             _reject_where(rows, values, lambda part: (part < 0) | (part > 1), Status.BAD_INPUT, message)
         if kind == "classification":
+            if (outputs or 0) <= masks.VOID:
+                values = _each(rows, values, masks.without_void)
             _check_labels(rows, values, outputs)
-        return values
+        return self._with_empties_alike(str(spec), values) if kind in ("model", "custom") else values
 
     def _input_column(self, rows: InputRows, name: str) -> Values:
         column, convert = rows.columns[name], self.categories.get(name)
-        if isinstance(column, list) and any(map(images.is_image, column)):
+        if _has_images(column):
             convert = self._pixels
         hint = "; data.categories maps values to indices, and model.processor names a tokenizer for text"
         return _numbers(rows, name, self.config.empty_as_nan, convert, hint)
@@ -74,6 +85,22 @@ class Features:
             return images.pixels(image, self.channels)
         image = image.convert("L" if self.channels == 1 else "RGB")
         return self.image_processor(image, return_tensors="pt")["pixel_values"][0]
+
+    def _target_image(self, kind: str, image: Any) -> np.ndarray:
+        if self._is_segmenter or kind == "classification" or image.mode == "P":
+            return masks.class_indices(image, self.image_processor if self._is_segmenter else None)
+        return images.pixels(image, None)
+
+    def _with_empties_alike(self, name: str, values: Values) -> Values:
+        """`[]` does not show the shape or the type of its items."""
+        if isinstance(values, np.ndarray) and values.ndim == 1:
+            return values
+        filled = next((value for value in values if value.ndim and value.size), None)
+        if filled is not None:
+            self._empty[name] = filled[:0]
+        if name not in self._empty or (isinstance(values, np.ndarray) and values.size):
+            return values
+        return [self._empty[name] if value.shape == (0,) else value for value in values]
 
     def _reshaped(self, block: np.ndarray) -> np.ndarray:
         shape = self.config.shape or []
@@ -87,7 +114,14 @@ def _numbers(rows: InputRows, name: str, empty_as_nan: bool, convert: Callable[[
     numbers = to_numbers(rows.columns[name], empty_as_nan, convert)
     for row, fault in numbers.faults.items():
         rows.reject(row, Status.BAD_INPUT, f"column {name!r} {fault}{hint if fault.endswith('a number') else ''}")
-    return numbers.values
+    values = numbers.values
+    if isinstance(values, list) and {value.dtype.kind for value in values if value.size} == {"i", "f"}:
+        return [value.astype(np.float64) for value in values]  # a batch has one type, whichever row comes first
+    return values
+
+
+def _has_images(column: Any) -> bool:
+    return isinstance(column, list) and any(map(images.is_image, column))
 
 
 def _stacked(rows: InputRows, spec: str | list[str], read: Callable[[str], Values]) -> Values:

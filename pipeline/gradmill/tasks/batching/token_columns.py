@@ -10,7 +10,7 @@ from gradmill.data.rows import Column, InputRows, cells, is_sequence
 from gradmill.errors import Refusal
 from gradmill.tasks.batching.chat import is_chat
 from gradmill.tasks.batching.token_ids import is_null, is_text
-from gradmill.tasks.config import CHAT_COLUMNS, LANGUAGE_KINDS, TOKEN_COLUMNS, UNSUPPORTED_COLUMNS
+from gradmill.tasks.config import CHAT_COLUMNS, TEXT_KINDS, TOKEN_COLUMNS, UNSUPPORTED_COLUMNS
 
 
 def token_rows(rows: InputRows, inputs: Any, target: Any, kind: str, beside_ids: bool) -> dict[int, dict[str, Any]]:
@@ -19,7 +19,7 @@ def token_rows(rows: InputRows, inputs: Any, target: Any, kind: str, beside_ids:
     named = {role: _cells(rows.columns[name]) for role, name in roles.items()}
     free = {plain(name): name for name in rows.columns if name not in roles.values() and plain(name) not in roles}
     # Such columns describe `input_ids`, if there is a column of that name, and never a prompt with its completion.
-    beside_ids &= "input_ids" not in free and (kind == "seq2seq" or "target" not in roles)
+    beside_ids &= "input_ids" not in free and (kind == "seq2seq" or roles.keys().isdisjoint({"target", "chosen"}))
     wanted = [*CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS] if beside_ids else CHAT_COLUMNS
     optional = {name: _cells(rows.columns[free[name]]) for name in wanted if name in free}
     found = {}
@@ -40,9 +40,13 @@ def _roles(inputs: Any, target: Any, kind: str) -> dict[str, str]:
         inputs = [inputs] if isinstance(inputs, str) else inputs
         roles = dict(zip(["input", "pair"], inputs))
     is_valid = len(roles) == len(inputs) and "input" in roles
-    if kind in LANGUAGE_KINDS:
+    if kind in TEXT_KINDS:
         is_valid &= "pair" not in roles
-        if target is not None:
+        if kind == "preference":
+            if not isinstance(target, list) or len(target) != 2:
+                raise Refusal("For task.kind=preference, data.target is two columns, as in [chosen, rejected].")
+            roles["chosen"], roles["rejected"] = target
+        elif target is not None:
             roles["labels" if target == "labels" and kind == "causal_lm" else "target"] = target
     if not is_valid or not all(isinstance(name, str) for name in roles.values()):
         raise Refusal(

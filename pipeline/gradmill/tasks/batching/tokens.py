@@ -16,7 +16,7 @@ from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS, TARGET, Fields
 from gradmill.tasks.batching.chat import ChatTemplate, is_chat, messages_of
 from gradmill.tasks.batching.token_ids import Tokens, aligned, as_ids, extended, is_blank, is_null, is_packed, is_text
 from gradmill.tasks.config import UNSUPPORTED_COLUMNS, TaskConfig
-from gradmill.tasks.models.inspection import takes
+from gradmill.tasks.models.inspection import has_head, takes
 
 Row = Mapping[str, Any]  # one sample's cells, by their role
 
@@ -37,6 +37,8 @@ class TokenEncoder:
         self.predicted = limits.table_size(model, "get_output_embeddings") or self.vocabulary
         self.highest_position = limits.highest_position(model)
         self.takes_positions = takes(model, "position_ids")
+        # An encoder that gives rewards reads a prompt and its answer as a pair, with a separator between them.
+        self.reads_pairs = has_head(model, "SequenceClassification") and bool(getattr(tokenizer, "sep_token", None))
         self.unsupported = [name for name in UNSUPPORTED_COLUMNS if name == "shift_labels" or takes(model, name)]
         pad = getattr(getattr(model, "config", None), "pad_token_id", None)
         # Masks come from lengths, never from ids, so the padding token may be the end-of-text token, or any other.

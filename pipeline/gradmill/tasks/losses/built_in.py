@@ -13,13 +13,17 @@ def mean_of_tokens(tokens: Tensor, counted: Tensor) -> Losses:
     return Losses(tokens.sum(1) / counted.sum(1).clamp(min=1), tokens=tokens, token_mask=counted)
 
 
+class AmbiguousAxes(ValueError):
+    """The output has as many positions as classes."""
+
+
 class Classification:
     """Cross-entropy with one label for each sample, one for each position, or a probability for each class."""
 
     def __init__(self, margin: bool) -> None:
         self.margin = margin
         self.classes: int | None = None
-        self._classes_last: bool | None = None
+        self.has_classes_last: bool | None = None  # for a label at each position, once a shape has shown it
 
     def __call__(self, logits: Tensor, target: Tensor) -> Losses:
         if logits.ndim > 2 and target[0].numel() == 1:
@@ -34,7 +38,7 @@ class Classification:
             return Losses(F.cross_entropy(logits, target.to(logits.dtype), reduction="none"))
         if logits.ndim == 2 and target[0].numel() == 1:
             return Losses(self._of_labels(logits, target.reshape(-1).long()))
-        if not self._has_classes_last(logits, target):
+        if not self._classes_are_last(logits, target):
             logits = logits.movedim(1, -1)
         labels = target.reshape(len(target), -1).long()
         tokens = self._of_labels(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1))
@@ -49,17 +53,17 @@ class Classification:
         margins = logits.masked_fill(own, -torch.inf).logsumexp(1) - logits.masked_fill(~own, 0).sum(1)
         return margins.masked_fill(labels == IGNORED, 0)
 
-    def _has_classes_last(self, logits: Tensor, target: Tensor) -> bool:
+    def _classes_are_last(self, logits: Tensor, target: Tensor) -> bool:
         last, first = logits.shape[:-1] == target.shape, logits.shape[:1] + logits.shape[2:] == target.shape
         if last != first:
-            self._classes_last = last
-        elif not last or self._classes_last is None:
-            raise ValueError(
+            self.has_classes_last = last
+        elif not last or self.has_classes_last is None:
+            raise (AmbiguousAxes if last else ValueError)(
                 f"an output of shape {list(logits.shape[1:])} and a target of shape {list(target.shape[1:])} "
                 f"{'leave open which axis holds the classes' if last else 'do not fit'}; "
                 "task.kind=custom takes a criterion of your own"
             )
-        return bool(self._classes_last)
+        return bool(self.has_classes_last)
 
 
 def multilabel(logits: Tensor, target: Tensor) -> Losses:

@@ -54,19 +54,23 @@ class LanguageLoss:
         self.head: Head | None = None
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Losses:
-        labels = _labels(model, batch)
+        tokens, logits = self.token_losses(model, batch)
+        losses = mean_of_tokens(tokens, _labels(model, batch) != IGNORED)
+        losses.output = logits if self.with_output else None
+        return losses
+
+    def token_losses(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Each token's loss, and the logits if they were made. A spread model may end on another device."""
+        labels, logits = _labels(model, batch), None
         if self.head is None:
             logits = _aligned(logits_of(call_on_tokens(model, batch)), labels, model)
             tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten().to(logits.device), reduction="none")
         else:
             head = self.head.of(model)
-            hidden = _aligned(_input_of(head.linear, model, batch), labels, model)
-            weight = head.linear.weight  # of a model that is spread, it may be on another device than its input
-            hidden, targets = hidden.to(weight.device), labels.to(weight.device)
-            tokens = head_cross_entropy(hidden, weight, head.bias, targets, head.scale, head.cap)
-        losses = mean_of_tokens(tokens.view_as(labels).to(labels.device), labels != IGNORED)
-        losses.output = logits if self.with_output else None
-        return losses
+            weight = head.linear.weight
+            hidden = _aligned(_input_of(head.linear, model, batch), labels, model).to(weight.device)
+            tokens = head_cross_entropy(hidden, weight, head.bias, labels.to(weight.device), head.scale, head.cap)
+        return tokens.view_as(labels).to(labels.device), logits
 
     def find_head(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         """Feeds the last layer large random states, and keeps a formula only if it gives the model's own logits."""

@@ -3,13 +3,14 @@
 A CPU raises on an index that is out of range. A GPU asserts instead, and can compute nothing afterwards.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradmill.spec import IGNORED
@@ -33,16 +34,21 @@ class _Origin:
 
 
 class CheckedLookups(TorchFunctionMode):
-    """Raises IndexError as a CPU would. Given a batch of one sample, it also notes the `bounds` of its fields."""
+    """Raises IndexError as a CPU would. Given a batch of one sample, it also notes the `bounds` of its fields.
 
-    def __init__(self, sample: Mapping[str, Any] | None = None) -> None:
+    `widths` are the sizes of the axes of the model's weights. A range of another size depends on the sample.
+    """
+
+    def __init__(self, sample: Mapping[str, Any] | None = None, widths: Collection[int] = ()) -> None:
         super().__init__()
         self.bounds: list[Bound] = []
         self.steps = 0  # the operations that were reached, which tells how far a failed pass got
-        self._sample = sample or {}
+        self._widths = widths
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[int, _Origin] = {}
-        for key, value in self._sample.items():
+        for key, value in (sample or {}).items():
             if isinstance(value, Tensor):
+                self._shapes[key] = tuple(value.shape[1:])
                 self._note(value, key, torch.arange(value.numel()).view(value.shape))
 
     def __torch_function__(
@@ -54,21 +60,28 @@ class CheckedLookups(TorchFunctionMode):
         for index, allowed in _lookups(func, args, kwargs):
             if isinstance(index, Tensor) and index.dtype in _INDEX_TYPES and not index.is_nested:
                 self.steps += 1
-                self._check(index, allowed)
+                if origin := self._origin(index):
+                    self._bound(origin, allowed, any(isinstance(given, nn.Parameter) for given in args))
+                _check(index, allowed)
         result = func(*args, **kwargs)
         self.steps += 1
         if args and (origin := self._origin(args[0])):
             self._follow(origin, func, args[1:], kwargs, result)
         return result
 
-    def _check(self, index: Tensor, allowed: IndexRange) -> None:
-        if origin := self._origin(index):
-            field, places = self._sample[origin.key], origin.places.unique().tolist()
-            part = () if len(places) == field.numel() else (tuple(field.shape[1:]), tuple(places))
-            self.bounds.append(Bound(origin.key, allowed, *part))
-        values = index.cpu().numpy()
-        if (outside := allowed.outside(values)).any():
-            raise IndexError(allowed.complaint(values[outside][0]))
+    def _bound(self, origin: _Origin, allowed: IndexRange, is_into_weights: bool) -> None:
+        """A range as long as an axis of the sample, such as its length, may hold only for samples of that shape."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        if not is_into_weights:
+            if any(allowed.size in shape for shape in self._shapes.values()):
+                shapes |= self._shapes
+            elif allowed.size not in self._widths:
+                return
+        places, shape = tuple(origin.places.unique().tolist()), self._shapes[origin.key]
+        if len(places) == math.prod(shape):
+            self.bounds.append(Bound(origin.key, allowed, tuple(shapes.items())))
+        else:
+            self.bounds.append(Bound(origin.key, allowed, tuple((shapes | {origin.key: shape}).items()), places))
 
     def _origin(self, value: Any) -> _Origin | None:
         origin = self._origins.get(id(value))
@@ -93,6 +106,12 @@ class CheckedLookups(TorchFunctionMode):
         elif name in _SPLITS:
             for part, places in zip(result, func(origin.places, *args, **kwargs)):
                 self._note(part, origin.key, places)
+
+
+def _check(index: Tensor, allowed: IndexRange) -> None:
+    values = index.cpu().numpy()
+    if (outside := allowed.outside(values)).any():
+        raise IndexError(allowed.complaint(values[outside][0]))
 
 
 def _lookups(

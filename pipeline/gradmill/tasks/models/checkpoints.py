@@ -1,6 +1,7 @@
 """Loads weights as training frameworks save them, and refuses those that do not fit the model."""
 
 import argparse
+import copy
 import pickle
 import re
 from collections import Counter
@@ -19,6 +20,8 @@ from gradmill.data.files import nearest_files
 from gradmill.errors import Outage, Refusal, is_outage, listed, suggest
 from gradmill.targets import explain
 from gradmill.tasks.config import ModelConfig
+from gradmill.tasks.models.hub import loading
+from gradmill.tasks.models.inspection import is_transformer
 
 _USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
 # Plain data that training scripts save beside the weights. Building these runs none of the file's code.
@@ -43,6 +46,8 @@ def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
         raise kind(uris.redact(f"Cannot read the checkpoint {shown}: {explain(error)}")) from None
     weights = _weights(content, set(own), config.checkpoint_key, shown)
     state = {own.get(key, key): value for key, value in weights.items()}
+    if is_transformer(model) and not hasattr(model, "peft_config") and state.keys() - own.values():
+        state = _renamed(model, state, shown)
     tied = _tied_keys(model)
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
@@ -61,6 +66,21 @@ def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
             f"The checkpoint {shown} does not fit the model. {' '.join(faults)} "
             "Check the model's arguments, or set model.checkpoint_key to the part of the checkpoint that is the model."
         )
+
+
+def _renamed(model: Any, state: dict[str, Any], shown: str) -> dict[str, Any]:
+    """transformers saves some weights under other names, or in other shapes, and only it knows the way back."""
+    with loading(f"model.checkpoint {shown}"):
+        converted, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(state),
+            dtype=model.dtype,
+            output_loading_info=True,
+        )
+    if report["unexpected_keys"]:
+        return state  # to be refused under the names that the user sees in the file
+    return {key: value for key, value in converted.state_dict().items() if key not in report["missing_keys"]}
 
 
 def _read(location: str, shown: str, trusted: bool) -> Any:

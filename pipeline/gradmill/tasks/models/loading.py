@@ -1,15 +1,16 @@
 """Makes the model that a config describes, the same on every worker."""
 
+import copy
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradmill.data.samples import seeded
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, suggest
 from gradmill.targets import built
 from gradmill.tasks.config import ModelConfig, TaskConfig
 from gradmill.tasks.losses.custom import UserFunction
@@ -19,6 +20,8 @@ from gradmill.tasks.models.pretrained import Pretrained, load_processor
 from gradmill.tasks.models.spreading import Devices, device_list, spread
 
 log = logging.getLogger(__name__)
+
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
 @dataclass
@@ -31,6 +34,7 @@ class LoadedModel:
     device: torch.device  # where batches go: the first, if the model is spread over several
     dtype: torch.dtype
     warnings: list[str] = field(default_factory=list)  # for whoever reads the results; a task's first rows may add one
+    reference: nn.Module | None = None  # DPO's frozen model
 
 
 def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: bool = False) -> LoadedModel:
@@ -46,10 +50,14 @@ def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: b
         user_function.place(devices[0], torch.promote_types(dtype, torch.float32))
     warnings: list[str] = []
     module = load_model(model, task.kind, quiet, devices, warnings.append)
+    reference = None
+    if task.reference is not None:
+        reference_config = _reference_config(model, task.reference)
+        reference = load_model(reference_config, "causal_lm", quiet, devices, warnings.append).requires_grad_(False)
     if not quiet:
         for warning in warnings:
             log.warning("%s", warning)
-    return LoadedModel(module, load_processor(model, module), user_function, devices[0], dtype, warnings)
+    return LoadedModel(module, load_processor(model, module), user_function, devices[0], dtype, warnings, reference)
 
 
 def load_model(
@@ -80,6 +88,27 @@ def load_model(
     elif len({parameter.device for parameter in model.parameters()} & set(devices)) < 2:
         spread(model, devices)
     return model.eval()
+
+
+def _reference_config(model: ModelConfig, given: Any) -> ModelConfig:
+    """The reference is frozen, so a caller's live module is copied for it."""
+    shared: dict[str, Any] = {
+        "dtype": model.dtype,
+        "trust_pickle": model.trust_pickle,
+        "trust_remote_code": model.trust_remote_code,
+    }
+    if isinstance(given, Mapping) and "_target_" not in given:
+        for key in given.keys() - vars(model).keys():
+            raise Refusal(f"task.reference takes the keys of `model`, and not {key}. {suggest(key, vars(model))}")
+        config = replace(ModelConfig(), **shared | dict(given))
+    elif isinstance(given, Mapping) or callable(given):
+        config = replace(ModelConfig(build=given), **shared)
+    elif str(given).endswith(_CHECKPOINT_SUFFIXES):
+        config = replace(model, checkpoint=str(given), checkpoint_key=None, adapter=None)
+    else:
+        config = replace(ModelConfig(pretrained=str(given)), **shared)
+    config.validate()
+    return replace(config, build=copy.deepcopy(config.build)) if isinstance(config.build, nn.Module) else config
 
 
 def _built(config: ModelConfig) -> nn.Module:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradmill.data.samples import seeded
 from gradmill.errors import Refusal, listed
 from gradmill.tasks.config import ModelConfig
 from gradmill.tasks.models.adapters import Adapter
@@ -35,7 +36,7 @@ class Pretrained:
         self._what = f"model.pretrained {self.name}"
         self._wants_new_head = bool({"num_labels", "id2label"} & self.options.keys())
         classes = None if self.adapter is None or self._wants_new_head else self.adapter.classes
-        if classes not in (None, self._architecture().num_labels if classes else None):
+        if classes is not None and classes != self._architecture().num_labels:
             self.options |= {"num_labels": classes, "ignore_mismatched_sizes": True}
 
     @cached_property
@@ -53,7 +54,8 @@ class Pretrained:
         model, random = self._read(chosen, self._placement(chosen, architecture, devices))
         if random and devices[0].type != "cpu":
             del model
-            model, random = self._read(chosen, {})
+            with seeded():
+                model, random = self._read(chosen, {"use_kernels": False})
         if self.adapter is not None:
             random = [name for name in random if name not in self.adapter.shapes]
             tokenizer = self._processor_at(self.adapter.name, ["AutoTokenizer"])
@@ -90,12 +92,16 @@ class Pretrained:
             return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=trust, **self.options)
 
     def _placement(self, chosen: Any, architecture: Any, devices: list[torch.device]) -> dict[str, Any]:
+        if devices[0].type == "cpu":
+            return {}
+        # On a GPU, transformers would fetch kernels from the hub that are made for inference and hide their layers.
+        plain = {"use_kernels": False}
         if len(devices) == 1:
-            return {} if devices[0].type == "cpu" else {"device_map": {"": devices[0]}}
+            return plain | {"device_map": {"": devices[0]}}
         with loading(self._what), torch.device("meta"):
             build = chosen.from_config if _is_auto(chosen) else chosen._from_config
             outline = build(copy.deepcopy(architecture), **self._trust(chosen))
-        return {"device_map": device_map(outline, devices)}
+        return plain | {"device_map": device_map(outline, devices)}
 
     def _read(self, chosen: Any, placement: dict[str, Any]) -> tuple[nn.Module, list[str]]:
         """The model, and the names of the weights that were not saved, or were saved with another shape."""
