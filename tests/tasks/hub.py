@@ -32,9 +32,10 @@ SETTINGS = {
         "strides": [2],
     }
     | {key: [1] for key in ("depths", "sr_ratios", "num_attention_heads", "mlp_ratios")},
+    "yolos": SMALL | {"image_size": [8, 8], "patch_size": 4, "num_detection_tokens": 3},
     "vit": SMALL | {"image_size": 8, "patch_size": 4},
 }
-VISION = ("vit", "segformer")
+VISION = ("vit", "segformer", "yolos")
 
 
 def ids_of(text):

@@ -148,3 +148,14 @@ def test_an_image_with_no_boxes_reaches_the_loss(tmp_path):
         for row, sample, found in zip(rows, x, boxes):
             batch = {"x": sample[None], "boxes": torch.tensor(found).double().view(1, len(found), 4)}
             assert_matches(row, model, loss(model, batch)[0])
+
+
+def test_a_detector_reads_its_annotations_from_a_table(tmp_path):
+    pixels = torch.randn(2, 3, 8, 8).double()
+    labels = [{"class_labels": [], "boxes": []}, {"class_labels": [1], "boxes": [[0.5, 0.5, 0.25, 0.125]]}]
+    data = {"path": parquet(tmp_path, pixel_values=pixels, labels=labels)}
+    job = Job(save_model(tmp_path, "yolos", "ObjectDetection"), data, {"kind": "model"})
+    for row, image, found in zip(job.run(), pixels, labels):
+        classes, boxes = torch.tensor(found["class_labels"]).long(), torch.tensor(found["boxes"]).double().view(-1, 4)
+        loss = job.model(image[None], labels=[{"class_labels": classes, "boxes": boxes}]).loss
+        assert_matches(row, job.model, loss, 1e-6)

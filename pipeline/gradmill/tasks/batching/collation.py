@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
 from torch import nn
 
 from gradmill.data.columns.names import match, require_columns, roles
@@ -105,6 +106,11 @@ class Collator:
             if self.read is not None and not is_used:
                 continue
             alone = replace(rows, problems={})
+            if isinstance(column, list | pa.StructArray) and any(isinstance(cell, Mapping) for cell in cells(column)):
+                values[name] = cells(column)  # such as a detector's annotations
+                for row in (row for row, cell in enumerate(values[name]) if cell is None and is_used):
+                    rows.reject(row, Status.BAD_INPUT, f"column {name!r} is empty")
+                continue
             if name in targets:
                 values[name] = self.features.target(alone, name, self.kind, None)
             else:

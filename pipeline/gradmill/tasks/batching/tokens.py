@@ -140,7 +140,7 @@ class TokenEncoder:
         return tokens
 
     def _completed(self, tokens: Tokens, value: Any, target: Any) -> Tokens:
-        eos = getattr(self.tokenizer, "eos_token", None)
+        eos = getattr(self.tokenizer, "eos_token", None) or ""
         was_ended = eos and is_text(value) and tokens["input_ids"][-1:].tolist() == [self.tokenizer.eos_token_id]
         if was_ended and not str(value).endswith(eos) and len(tokens["input_ids"]) > 1:
             tokens = {key: values[:-1] for key, values in tokens.items()}  # the tokenizer added it, not the user

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from gradmill.tasks.models.inspection import takes
@@ -28,11 +30,27 @@ class OwnLoss:
         columns |= {key: column for key, column in self._renamed.items() if column in sample}
         if "labels" not in columns and "label" in sample:
             columns["labels"] = "label"
-        options = {"use_cache": False} if takes(model, "use_cache") else {}
-        loss = getattr(model(**{key: sample[column] for key, column in columns.items()}, **options), "loss", None)
+        arguments = {key: sample[column] for key, column in columns.items()}
+        if isinstance(labels := arguments.get("labels"), list) and isinstance(labels[0], Mapping):
+            arguments["labels"] = [_annotations(labels[0], next(model.parameters()))]
+        if takes(model, "use_cache"):
+            arguments["use_cache"] = False
+        loss = getattr(model(**arguments), "loss", None)
         if loss is None:
             raise ValueError(
                 f"the model returns no `loss` when it is given {', '.join(columns) or 'nothing'}. Name a column "
                 "for each argument of its forward method, such as `labels`"
             )
         return loss
+
+
+def _annotations(labels: Mapping[str, Any], like: Tensor) -> dict[str, Tensor]:
+    """A detector's labels for one image, as tensors. A table holds them as lists, which are empty without objects."""
+    tensors = {}
+    for name, value in labels.items():
+        tensor = torch.as_tensor(value if isinstance(value, Tensor) else np.asarray(value), device=like.device)
+        if name == "boxes":
+            tensors[name] = tensor.reshape(-1, 4).to(like.dtype)
+        else:
+            tensors[name] = tensor.long() if name == "class_labels" else tensor
+    return tensors
