@@ -1,38 +1,48 @@
-"""A run that grows as a training loop goes: rows in, parts with a `step` column out."""
+"""A run that grows as a training loop goes: rows in, parts with a `step` column out.
+
+Rows stay in memory until their part is in place, and a part holds whole steps. So whatever fails, and whenever the
+process is killed, the folder holds the steps up to some point with no gap.
+"""
 
 import atexit
+import logging
+import os
 import secrets
+import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gradmill.errors import Refusal
+from gradmill.errors import Refusal, RunFailed
 from gradmill.schemas import decode_schema, encode_schema
 from gradmill.spec import GradientSpec
 from gradmill.store.config import OutputConfig
-from gradmill.store.folder import Folder
+from gradmill.store.folder import DiskFull, Folder
 from gradmill.store.ledger import Ledger, OtherFiles
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest, Parameter, part_key
-from gradmill.store.parts import part_name, position_of
+from gradmill.store.parts import Part, part_name, position_of
 from gradmill.store.reader import Run
-from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS, OutputRows, make_schema
+from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS, make_schema
+from gradmill.store.steps import Ids, StepRows, checked_ids, joined
 from gradmill.store.writer import PartFormat, PartWriter
 from gradmill.uris import Location
 
-_PART_BYTES = 512 << 20
+logger = logging.getLogger("gradmill")
+_PART_BYTES = 128 << 20
+_MOST_HELD_BYTES = 1 << 30  # of rows that wait for a disk to work again
+_RETRY_SECONDS = 1.0
 
 
 class Appender:
-    """Holds the folder until `close`. A part is finished at each `flush`, and at least every `flush_seconds`.
+    """Holds the folder until `close`. A thread finishes a part once its first row is `flush_seconds` old.
 
-    `layout` is an engine's. With `resume`, rows are added to the recording already there, and
-    `next_step` is the step after its last.
+    `layout` is an engine's. With `resume`, rows are added to the recording already there: `next_step` is the step after
+    its last, `rows` counts its rows too, and `names` are what it calls the parameters.
     """
 
     def __init__(
@@ -56,78 +66,153 @@ class Appender:
         manifest.schema = _schema_text(manifest, pa.int64())
         self.next_step = 0
         self._folder = Folder(path)
-        self._flush_seconds = flush_seconds
         with ExitStack() as held:
-            lock = held.enter_context(Lock(self._folder))
+            self._lock = held.enter_context(Lock(self._folder))
             self._manifest, obsolete = self._settle(path, manifest, overwrite, resume)
-            self._ledger = Ledger(self._folder, self._manifest, lock)
+            self._ledger = Ledger(self._folder, self._manifest, self._lock)
             self._ledger.begin(obsolete)
-            self._held: ExitStack | None = held.pop_all()
-        self._check_lock = lock.check
+            self._held = held.pop_all()
+        self.rows = self._manifest.rows
+        self.names = tuple(entry.name for entry in self._manifest.layout)
         self._next_part = 1 + max(((position_of(name) or (0,))[0] for name in self._manifest.parts), default=-1)
-        self._text_ids = pa.types.is_string(decode_schema(self._manifest.schema)[0].type) if self.next_step else None
+        self._text_ids = pa.types.is_string(decode_schema(self._manifest.schema)[0].type) if self.rows else None
         self._row_bytes = width * np.dtype(dtype).itemsize + 32
-        self._capacity = max(1, min(GROUP_BYTES // self._row_bytes, GROUP_ROWS))
-        self._blocks = [_Block(self._capacity, width, dtype) for _ in range(2)]  # one fills while the other is written
-        self._part = ExitStack()
-        self._writer: PartWriter | None = None
-        self._unflushed = 0
-        self._flushed_at = time.monotonic()
-        atexit.register(self.close, finished=False)
+        self._flush_seconds = flush_seconds
+        self._process = os.getpid()
+
+        self._waiting: list[StepRows] = []  # every step that is in no finished part
+        self._waiting_bytes = 0
+        self._failed = False  # the latest flush did
+        self._first_lost_step: int | None = None
+        self._closed = False
+        self._changed = threading.Condition()  # guards `_waiting`, and wakes the timer
+        self._flushing = threading.Lock()
+        self._timer = threading.Thread(target=self._flush_when_due, name="gradmill-recorder", daemon=True)
+        self._timer.start()
+        atexit.register(self._close_at_exit)
+
+    def check(self, ids: Ids, count: int) -> None:
+        """Raises the Refusal that `append` would, so that a caller can ask before it does a step's work."""
+        self._checked(ids, count)
 
     def append(
         self,
         step: int,
-        ids: Sequence[int] | Sequence[str] | np.ndarray,
+        ids: Ids,
         loss: np.ndarray,
         norm: np.ndarray,
         gradient: np.ndarray | None,
-        status: Sequence[str],
-        error: Sequence[str | None],
+        status: Sequence[str] | None = None,
+        error: Sequence[str | None] | None = None,
+        await_arrays: Callable[[], None] | None = None,
     ) -> None:
-        """Copies one step's rows, so the caller may reuse its arrays at once."""
-        if self._held is None:
-            raise Refusal(f"The recording in {self._folder} is closed. Open it again with resume=True to add rows.")
-        checked = self._checked_ids(ids, len(loss))
-        start = 0
-        while start < len(checked):
-            block = self._blocks[0]
-            rows = slice(start, min(len(checked), start + self._capacity - len(block.ids)))
-            block.add(step, checked[rows], loss[rows], norm[rows], None if gradient is None else gradient[rows])
-            block.status += status[rows]
-            block.error += error[rows]
-            if len(block.ids) == self._capacity:
-                self._send()
-            start = rows.stop
+        """Takes one step's rows. An error of the storage is raised only after that, and a later flush writes them.
+
+        The arrays are copied, so the caller may reuse them. With `await_arrays` they are kept instead, and not read
+        before that function returns, so a device may still be filling them.
+        """
+        ids = self._checked(ids, len(loss))
         self.next_step = step + 1
-        self._unflushed += len(checked) * self._row_bytes
-        if self._unflushed >= _PART_BYTES or time.monotonic() - self._flushed_at >= self._flush_seconds:
+        self.rows += len(ids)
+        if self._failed and self._waiting_bytes > _MOST_HELD_BYTES and self._first_lost_step is None:
+            self._first_lost_step = step
+        self._require_nothing_lost()
+        if not len(ids):
+            return
+        self._text_ids = isinstance(ids[0], str)
+        rows = StepRows(step, ids, loss, norm, gradient, status, error, await_arrays)
+        if await_arrays is None:
+            rows = rows.copy()
+        with self._changed:
+            self._waiting.append(rows)
+            self._waiting_bytes += len(ids) * self._row_bytes
+            if len(self._waiting) == 1 or self._waiting_bytes >= _PART_BYTES:
+                self._changed.notify()
+        # A loop that outruns the disk waits here, and so does one whose disk failed the timer.
+        if self._failed or self._flush_seconds <= 0 or self._waiting_bytes >= 2 * _PART_BYTES:
             self.flush()
 
     def flush(self) -> None:
         """Finishes a part with all the rows so far. From then on no crash can lose them."""
-        self._send()
-        if self._writer:
-            writer, self._writer = self._writer, None
-            with self._part:
-                part = writer.commit(check=self._check_lock)
-            self._manifest.seconds["write"] += writer.seconds
-            self._next_part += 1
-            self._ledger.add(part)
-        self._unflushed, self._flushed_at = 0, time.monotonic()
+        with self._flushing:
+            if not (steps := self._waiting.copy()):
+                return
+            try:
+                part = self._write_part(steps)
+            except Exception as error:
+                self._failed = True
+                if isinstance(error, DiskFull):
+                    raise self._no_room() from None
+                raise
+            with self._changed:
+                self._manifest.parts[part.name] = part
+                self._next_part += 1
+                del self._waiting[: len(steps)]
+                self._waiting_bytes -= part.rows * self._row_bytes
+                self._failed = False
+            self._ledger.save_if_due()
 
     def close(self, finished: bool = True) -> None:
-        """Flushes and frees the folder. A recording that was cut short gets no `_SUCCESS`."""
-        if self._held is None:
+        """Flushes and frees the folder. A recording that was cut short or lost a row gets no `_SUCCESS`."""
+        if self._closed:
             return
-        held, self._held = self._held, None
-        atexit.unregister(self.close)
-        with held, self._part:
-            self.flush()
-            if finished:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        atexit.unregister(self._close_at_exit)
+        with self._held:
+            try:
+                self._timer.join()
+                self.flush()
+            finally:
+                self._waiting.clear()  # nothing may be written once the folder is free
+            if finished and self._first_lost_step is None:
                 self._ledger.finish()
             else:
                 self._ledger.save()
+        if finished:
+            self._require_nothing_lost()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:  # a forked child inherits this handler
+            self.close(finished=False)
+
+    def _flush_when_due(self) -> None:
+        earliest = 0.0
+        while True:
+            with self._changed:
+                while not self._closed and (left := max(self._due(), earliest) - time.monotonic()) > 0:
+                    self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                if self._closed:
+                    return
+            failed_before = self._failed
+            try:
+                self.flush()
+            except Exception as error:
+                earliest = time.monotonic() + _RETRY_SECONDS
+                if not failed_before:
+                    logger.warning("%s", error)
+
+    def _due(self) -> float:
+        if not self._waiting:
+            return float("inf")
+        if self._waiting_bytes >= _PART_BYTES:
+            return 0.0
+        return self._waiting[0].time + self._flush_seconds
+
+    def _write_part(self, steps: Sequence[StepRows]) -> Part:
+        manifest = self._manifest
+        if not manifest.parts:  # a reader takes the ids' type from the manifest
+            manifest.schema = _schema_text(manifest, pa.string() if self._text_ids else pa.int64())
+            self._ledger.save()
+        form = PartFormat(decode_schema(manifest.schema), manifest.width, manifest.dtype)
+        group_rows = max(1, min(GROUP_BYTES // self._row_bytes, GROUP_ROWS))
+        with PartWriter(self._folder, part_name((self._next_part,)), part_key(manifest.identity, None), form) as writer:
+            for rows in joined(steps, group_rows, manifest.dtype):
+                writer.write(rows).result()
+            part = writer.commit(check=self._lock.check)
+        manifest.seconds["write"] += writer.seconds
+        return part
 
     def _settle(self, path: Location, new: Manifest, overwrite: bool, resume: bool) -> tuple[Manifest, list[str]]:
         """The manifest to go on with, and the parts to delete first."""
@@ -142,8 +227,10 @@ class Appender:
                 f"{self._folder} already holds a run. Give another path, or pass overwrite=True to replace it, "
                 "or resume=True to add to a recording."
             )
-        keys = ("form", "dtype", "sketch", "layout")
-        if differing := [key for key in keys if getattr(stored, key) != getattr(new, key)]:
+        differing = [key for key in ("form", "dtype", "sketch") if getattr(stored, key) != getattr(new, key)]
+        if _unwrapped(stored.layout) != _unwrapped(new.layout):
+            differing.append("layout")
+        if differing:
             raise Refusal(
                 f"The recording in {self._folder} has another {' and '.join(differing)}, so it cannot be resumed. "
                 "Give another path, or pass overwrite=True."
@@ -152,66 +239,36 @@ class Appender:
         self.next_step = 1 + max((int(batch["step"].to_numpy().max()) for batch in run.batches(["step"])), default=-1)
         return run.manifest, []
 
-    def _checked_ids(self, ids: Sequence[int] | Sequence[str] | np.ndarray, count: int) -> list[Any]:
-        values = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
-        if len(values) != count:
-            raise Refusal(f"There are {len(values)} ids for {count} losses. Give one id for each sample.")
-        if self._text_ids is None and values:
-            self._text_ids = isinstance(values[0], str)
-            self._manifest.schema = _schema_text(self._manifest, pa.string() if self._text_ids else pa.int64())
-            self._ledger.save()
-        plain = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind == "i" and not self._text_ids
-        for value in () if plain else values:
-            if not (isinstance(value, str) if self._text_ids else _is_int64(value)):
-                raise Refusal(f"The ids of a recording are all 64-bit integers or all strings, unlike {value!r}.")
-        return values
+    def _checked(self, ids: Ids, count: int) -> Ids:
+        if self._closed:
+            raise Refusal(f"The recording in {self._folder} is closed. Open it again with resume=True to add rows.")
+        return checked_ids(ids, count, self._text_ids)
 
-    def _send(self) -> None:
-        block = self._blocks[0]
-        if not block.ids:
-            return
-        if self._writer is None:
-            manifest = self._manifest
-            form = PartFormat(decode_schema(manifest.schema), manifest.width, manifest.dtype)
-            writer = PartWriter(self._folder, part_name((self._next_part,)), part_key(manifest.identity, None), form)
-            self._writer = self._part.enter_context(writer)
-        block.written = self._writer.write(block.take())
-        self._blocks.reverse()
-        if written := self._blocks[0].written:
-            written.result()
+    def _no_room(self) -> DiskFull:
+        if self._closed:
+            fate = "are lost. The earlier ones are intact: free some space, and go on with resume=True"
+        else:
+            fate = "are kept in memory. Free some space, and the next flush writes them"
+        return DiskFull(
+            f"No room is left to write to {self._folder}. The rows from step {self._waiting[0].step} on {fate}."
+        )
+
+    def _require_nothing_lost(self) -> None:
+        if self._first_lost_step is not None:
+            raise RunFailed(
+                f"{self._folder} could not be written for so long that no more rows fit in memory, so the recording "
+                f"ends before step {self._first_lost_step}. Free some space, close it, and go on with resume=True."
+            )
 
 
-def _is_int64(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and -(2**63) <= int(value) < 2**63
+def _unwrapped(layout: Sequence[Parameter]) -> list[object]:
+    """Names and shapes, less the `module.` of DataParallel and DDP, which release 0.1 stored with the names."""
+
+    def plain(name: str) -> list[str]:
+        return [word for word in name.split(".") if word != "module"]
+
+    return [(entry.shape, [plain(name) for name in (entry.name, *entry.aliases)]) for entry in layout]
 
 
 def _schema_text(manifest: Manifest, id_type: pa.DataType) -> str:
     return encode_schema(make_schema(id_type, manifest.dtype, manifest.form, copied=[pa.field("step", pa.int64())]))
-
-
-class _Block:
-    """The rows of one row group, gathered over several steps."""
-
-    def __init__(self, capacity: int, width: int, dtype: str) -> None:
-        self.written: Future[None] | None = None
-        self.ids: list[Any] = []
-        self.status: list[str] = []
-        self.error: list[str | None] = []
-        self._step = np.empty(capacity, np.int64)
-        self._loss, self._norm = np.empty((2, capacity), dtype)
-        self._gradient = np.empty((capacity, width), dtype) if width else None
-
-    def add(self, step: int, ids: list[Any], loss: np.ndarray, norm: np.ndarray, gradient: np.ndarray | None) -> None:
-        rows = slice(len(self.ids), len(self.ids) + len(ids))
-        self._step[rows], self._loss[rows], self._norm[rows] = step, loss, norm
-        if self._gradient is not None:
-            self._gradient[rows] = gradient
-        self.ids += ids
-
-    def take(self) -> OutputRows:
-        count = len(self.ids)
-        columns = {"sample_id": pa.array(self.ids), "step": pa.array(self._step[:count])}
-        gradient = None if self._gradient is None else self._gradient[:count]
-        rows = OutputRows(columns, self._loss[:count], self._norm[:count], gradient, self.status, self.error)
-        self.ids, self.status, self.error = [], [], []
-        return rows

@@ -1,9 +1,8 @@
 """Per-sample gradients from the backward pass of a user's own training loop."""
 
 import os
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,19 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from gradmill.engine.backward.backward import Pass, explained
-from gradmill.engine.functional import RowCheck, per_sample, separated
-from gradmill.engine.graph.separation import Separation
-from gradmill.engine.layout import Layout, Selection
-from gradmill.engine.reduce.reducer import Reduction, reducer_for
+from gradmill.engine.backward.backward import explained
+from gradmill.engine.functional import per_sample, separated
+from gradmill.engine.layout import Selection
 from gradmill.errors import Refusal
 from gradmill.spec import GradientSpec, Sketch
-from gradmill.status import Status
+from gradmill.training.listener import Listener, can_divide_by, trained_layout
 
 if TYPE_CHECKING:
     from gradmill.store.appender import Appender
-
-_RECHECK_STEPS = 500  # a hook that clips may only start to bite late in training
 
 
 @dataclass
@@ -59,21 +54,18 @@ class Recorder:
         flush_seconds: float = 30.0,
     ) -> None:
         self._model = model
-        self.layout = Layout.select(model, params, exclude, last)
-        for entry, parameter in zip(self.layout, self.layout.parameters):
-            if not parameter.requires_grad:
-                raise Refusal(f"{entry.name} is frozen, so training gives it no gradient. Unfreeze it, or exclude it.")
+        self.layout = trained_layout(model, params, exclude, last)
         spec = GradientSpec.of(form or ("sketch" if sketch else "norm"), sketch)
-        self._reducer = reducer_for(self.layout, spec)
-        self._needs_own_pass: dict[object, bool] = {}
-        self._step = self._rows = 0
+        self.next_step = 0
         self._appender: Appender | None = None
         if path is not None:
             from gradmill.store import appender  # pyarrow is slow to import
 
             options: dict[str, Any] = {"overwrite": overwrite, "resume": resume, "flush_seconds": flush_seconds}
             self._appender = appender.Appender(path, self.layout, spec, dtype, **options)
-            self._step = self._appender.next_step
+            self.next_step = self._appender.next_step
+            spec = replace(spec, names=self._appender.names)
+        self._listener = Listener(self.layout, spec)
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +91,8 @@ class Recorder:
     ) -> Step:
         """Adds the gradient of `losses.mean()`, or of `(losses * weights).sum()`, to `.grad`.
 
-        Without `ids`, rows are numbered from 0 in the order they come. `scaler` is a `torch.amp.GradScaler`.
+        Without `ids`, rows are numbered in the order they come. `scaler` is a `torch.amp.GradScaler`. An error of the
+        storage comes last: `.grad` is filled, the step is counted, and its rows wait for the next flush.
         """
         losses = per_sample(losses)
         count = len(losses)
@@ -107,61 +100,31 @@ class Recorder:
             raise Refusal(f"There are {len(ids)} ids for {count} losses. Give one id for each sample.")
         if not count:
             raise Refusal("The batch is empty, and the mean of no losses has no gradient. Skip this step.")
-        shares = None if weights is None else _shares(weights, losses)
+        row_ids = _row_ids(ids, count, self._appender) if self._appender else None
+
+        shares, divisible = (None, True) if weights is None else _shares(weights, losses)
         objective = losses.mean() if shares is None else (losses * shares).sum()
-        scale = 1.0
-        if scaler is not None:
-            objective, scale = scaler.scale(objective), scaler.get_scale()
-        # The cotangent that each loss gets, with the rounding of its dtype.
-        factors = torch.full_like(losses, scale / count) if shares is None else (shares * scale).to(losses).detach()
+        loss_scale = None
+        if scaler is not None:  # its `get_scale` would wait for the device
+            objective, loss_scale = scaler.scale(objective), scaler.scale(torch.ones((), device=losses.device))
+        factors = _factors(losses, shares, loss_scale)
 
+        added: list[Tensor] = []
         self.layout.follow(self._model)
-        separation = separated(losses, self.layout)
-        unit = 1.0 if scale == 1 else scale / 2 ** count.bit_length()
-        if self._own_pass(separation, losses, factors, unit, shares):
-            norms, rows = self._rows_apart(separation, losses, torch.full_like(losses, unit))
-            total = self._train(objective, retain_graph)
-        else:
-            reduction = self._reducer.start(count)
-            with Pass(separation, reduction).listening():
-                total = self._train(objective, retain_graph)
-            norms, rows = _unweighted(reduction, factors)
-
-        dtype = self.layout.dtype
-        step = Step(self._step, total / scale, losses.detach(), torch.linalg.vector_norm(norms, dim=1).to(dtype), rows)
+        norm, gradient = self._listener.during(
+            lambda: added.append(self._train(objective, retain_graph)),
+            separated(losses, self.layout),
+            losses,
+            factors,
+            loss_scale,
+            divisible,
+        )
+        total = added[0] if loss_scale is None else added[0] / loss_scale.to(added[0].device)
+        step = Step(self.next_step, total, losses.detach(), norm, gradient)
+        self.next_step += 1
         if self._appender:
-            self._write(self._appender, step, range(self._rows, self._rows + count) if ids is None else ids)
-        self._step += 1
-        self._rows += count
+            _write(self._appender, step, row_ids)
         return step
-
-    def _own_pass(
-        self, separation: Separation, losses: Tensor, factors: Tensor, unit: float, shares: Tensor | None
-    ) -> bool:
-        """Whether the rows need a pass of their own, because training's cannot be divided by its weights."""
-        graph = separation.graph
-        forced = bool(separation.entangled) or any(p._backward_hooks for p in self.layout.parameters)
-        if shares is not None:  # weights with a graph of their own send more gradient to the losses
-            forced = forced or shares.requires_grad or not factors.abs().min() > 1e-4 * factors.abs().max()
-        kind = graph.kinds(), len(graph.missing()), len(losses) > 1, forced
-        if self._step % _RECHECK_STEPS == 0:
-            self._needs_own_pass.clear()
-        if kind not in self._needs_own_pass:
-            if frozen := [e.name for e, p in zip(self.layout, self.layout.parameters) if not p.requires_grad]:
-                warnings.warn(
-                    f"Frozen since recording began, and recorded as zeros: {', '.join(frozen)}.", stacklevel=3
-                )
-            check = RowCheck(self._reducer, separation, losses, unit)
-            apart = forced or check.failure(*self._rows_apart(separation, losses, factors)) is not None
-            if apart and not separation.entangled:
-                check.require(*self._rows_apart(separation, losses, torch.full_like(losses, unit)))
-            self._needs_own_pass[kind] = apart
-        return self._needs_own_pass[kind]
-
-    def _rows_apart(self, separation: Separation, losses: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | None]:
-        reduction = self._reducer.start(len(losses))
-        Pass(separation, reduction).run(losses, factors, retain_graph=True)
-        return _unweighted(reduction, factors)
 
     def _train(self, objective: Tensor, retain_graph: bool) -> Tensor:
         """The plain backward pass, and the norm of what it adds to `.grad`."""
@@ -175,41 +138,59 @@ class Recorder:
         finally:
             for handle in handles:
                 handle.remove()
-        if fresh:
-            added = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        parts = [part.coalesce().values() if part.is_sparse else part for part in added if part is not None]
+        gradients = [parameter.grad for parameter in parameters] if fresh else added
+        parts = [part.coalesce().values() if part.is_sparse else part for part in gradients if part is not None]
         if not parts:
             return objective.new_zeros(())
         norms = torch._foreach_norm(parts, dtype=self.layout.dtype)
         return torch.linalg.vector_norm(torch.stack([norm.to(self.layout.device) for norm in norms]))
 
-    def _write(self, appender: "Appender", step: Step, ids: Any) -> None:
-        loss, norm = step.loss.to(step.norm).numpy(force=True), step.norm.numpy(force=True)
-        status = [Status.OK.value] * len(loss)
-        error: list[str | None] = [None] * len(loss)
-        for row in np.flatnonzero(~(np.isfinite(loss) & np.isfinite(norm))):
-            status[row], error[row] = Status.NON_FINITE.value, "The loss or the gradient holds a NaN or an infinity."
-        appender.append(
-            step.index,
-            ids.numpy(force=True) if isinstance(ids, Tensor) else ids,
-            loss,
-            norm,
-            None if step.gradient is None else step.gradient.numpy(force=True),
-            status,
-            error,
-        )
+
+def _shares(weights: Tensor | Sequence[float] | float, losses: Tensor) -> tuple[Tensor, bool]:
+    """Each loss's weight, and whether training's pass can be divided by them."""
+    given = weights if isinstance(weights, Tensor) else torch.tensor(weights, dtype=losses.dtype, device="cpu")
+    if given.ndim and given.shape != losses.shape:
+        raise Refusal(f"The weights have the shape {list(given.shape)}. Give one for each of the {len(losses)} losses.")
+    # Weights with a graph of their own send more gradient to the losses.
+    divisible = not given.requires_grad and can_divide_by(given.to(losses.dtype))
+    return given.to(losses.device).expand_as(losses), divisible
 
 
-def _shares(weights: Tensor | Sequence[float] | float, losses: Tensor) -> Tensor:
-    shares = weights.to(losses.device) if isinstance(weights, Tensor) else losses.new_tensor(weights)
-    if shares.ndim and shares.shape != losses.shape:
-        raise Refusal(
-            f"The weights have the shape {list(shares.shape)}. Give one for each of the {len(losses)} losses."
-        )
-    return shares.expand_as(losses)
+def _factors(losses: Tensor, shares: Tensor | None, loss_scale: Tensor | None) -> Tensor:
+    """The cotangent that each loss gets, with the rounding of its dtype."""
+    if shares is not None:
+        return (shares if loss_scale is None else shares * loss_scale).detach().to(losses.dtype)
+    if loss_scale is None:
+        return torch.full_like(losses, 1 / len(losses))
+    return (loss_scale / len(losses)).to(losses.dtype).expand_as(losses)
 
 
-def _unweighted(reduction: Reduction, factors: Tensor) -> tuple[Tensor, Tensor | None]:
-    norms = reduction.finish()
-    factors = factors.to(norms.device)[:, None]
-    return norms / factors.abs(), None if reduction.out is None else reduction.out.div_(factors)
+def _row_ids(ids: Any, count: int, appender: "Appender") -> Any:
+    """The ids to store, checked before any gradient is added. Integers on a GPU stay there, to leave with the rows."""
+    if ids is None:
+        ids = np.arange(appender.rows, appender.rows + count)
+    elif isinstance(ids, Tensor):
+        if ids.is_cuda and ids.ndim == 1 and ids.dtype in (torch.int32, torch.int64):
+            appender.check(np.zeros(count, np.int64), count)
+            return ids
+        ids = ids.numpy(force=True)
+    appender.check(ids, count)
+    return ids
+
+
+def _write(appender: "Appender", step: Step, ids: Any) -> None:
+    loss = step.loss.to(step.norm)
+    if not loss.is_cuda:
+        ids = ids.numpy(force=True) if isinstance(ids, Tensor) else ids
+        gradient = None if step.gradient is None else step.gradient.numpy(force=True)
+        appender.append(step.index, ids, loss.numpy(force=True), step.norm.numpy(force=True), gradient)
+        return
+
+    def leaving(tensor: Tensor) -> np.ndarray:
+        return tensor.detach().to(loss.device).to("cpu", non_blocking=True).numpy()
+
+    # The copies are only queued here. The thread that writes waits for them, and the training loop does not.
+    ids = leaving(ids) if isinstance(ids, Tensor) else np.array(ids) if isinstance(ids, np.ndarray) else ids
+    arrays = leaving(loss), leaving(step.norm), None if step.gradient is None else leaving(step.gradient)
+    copied = torch.cuda.current_stream(loss.device).record_event()
+    appender.append(step.index, ids, *arrays, await_arrays=copied.synchronize)

@@ -1,0 +1,114 @@
+"""Takes each sample's gradient from the backward pass that trains the model, and leaves that pass as it is."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradmill.engine.backward.backward import Pass
+from gradmill.engine.functional import RowCheck
+from gradmill.engine.graph.separation import Separation
+from gradmill.engine.layout import Layout, Selection
+from gradmill.engine.reduce.reducer import Reduction, reducer_for
+from gradmill.errors import Refusal
+from gradmill.spec import GradientSpec
+
+_RECHECK_PASSES = 500  # a hook that clips may only start to bite late in training
+_SMALLEST_SHARE = 1e-4  # of the largest factor; a smaller one may have lost its sample's digits
+
+
+class SampleGradients(NamedTuple):
+    norm: Tensor  # [B]
+    gradient: Tensor | None  # [B, width]; None for norms alone
+
+
+def trained_layout(model: nn.Module, params: Selection | None, exclude: Selection, last: int | None) -> Layout:
+    layout = Layout.select(model, params, exclude, last)
+    for entry, parameter in zip(layout, layout.parameters):
+        if not parameter.requires_grad:
+            raise Refusal(f"{entry.name} is frozen, so training gives it no gradient. Unfreeze it, or exclude it.")
+    return layout
+
+
+def can_divide_by(factors: Tensor) -> bool:
+    sizes = factors.abs()
+    return bool(sizes.min() > _SMALLEST_SHARE * sizes.max())
+
+
+class Listener:
+    """Training sends a factor back from each loss. A row is what its sample adds to the pass, over that factor."""
+
+    def __init__(self, layout: Layout, spec: GradientSpec) -> None:
+        self.layout = layout
+        self._reducer = reducer_for(layout, spec)
+        self._needs_own_pass: dict[object, bool] = {}  # by the kind of graph
+        self._passes = 0
+
+    def during(
+        self,
+        train: Callable[[], None],
+        separation: Separation,
+        losses: Tensor,
+        factors: Tensor,
+        loss_scale: Tensor | None,
+        divisible: bool,
+    ) -> SampleGradients:
+        """Calls `train`, which runs the backward pass. Unless that is `divisible`, the rows get a pass of their own.
+
+        `loss_scale` is a GradScaler's, which `factors` include.
+        """
+        if self._own_pass(separation, losses, factors, loss_scale, divisible):
+            rows = self._apart(separation, losses, _even_factors(losses, loss_scale))
+            train()
+        else:
+            reduction = self._reducer.start(len(losses))
+            with Pass(separation, reduction).listening():
+                train()
+            rows = _divided(reduction, factors)
+        self._passes += 1
+        norms, gradient = rows
+        return SampleGradients(torch.linalg.vector_norm(norms, dim=1).to(self.layout.dtype), gradient)
+
+    def _own_pass(
+        self, separation: Separation, losses: Tensor, factors: Tensor, loss_scale: Tensor | None, divisible: bool
+    ) -> bool:
+        """Decides once for each kind of graph, by comparing one sample's row with plain autograd."""
+        graph, parameters = separation.graph, self.layout.parameters
+        forced = not divisible or bool(separation.entangled) or any(p._backward_hooks for p in parameters)
+        kind = graph.kinds(), len(graph.missing()), len(losses) > 1, forced
+        if self._passes % _RECHECK_PASSES == 0:
+            self._needs_own_pass.clear()
+        if kind not in self._needs_own_pass:
+            if frozen := [entry.name for entry, p in zip(self.layout, parameters) if not p.requires_grad]:
+                warnings.warn(
+                    f"Frozen since recording began, and recorded as zeros: {', '.join(frozen)}.", stacklevel=4
+                )
+            even = _even_factors(losses, loss_scale)
+            check = RowCheck(self._reducer, separation, losses, float(even[0]))
+            apart = forced or check.failure(*self._apart(separation, losses, factors)) is not None
+            if apart and not separation.entangled:
+                check.require(*self._apart(separation, losses, even))
+            self._needs_own_pass[kind] = apart
+        return self._needs_own_pass[kind]
+
+    def _apart(self, separation: Separation, losses: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | None]:
+        reduction = self._reducer.start(len(losses))
+        Pass(separation, reduction).run(losses, factors, retain_graph=True)
+        return _divided(reduction, factors)
+
+
+def _even_factors(losses: Tensor, loss_scale: Tensor | None) -> Tensor:
+    """Ones, or under a loss scale the power of two that keeps float16 in the range that it has in training."""
+    ones = torch.ones_like(losses)
+    if loss_scale is None:
+        return ones
+    return ones * torch.where(loss_scale == 1, 1.0, loss_scale / 2 ** len(losses).bit_length())
+
+
+def _divided(reduction: Reduction, factors: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each sample's norm of each parameter, and its row."""
+    norms = reduction.finish()
+    factors = factors.to(norms.device).unsqueeze(1)
+    return norms / factors.abs(), None if reduction.out is None else reduction.out.div_(factors)
