@@ -1,9 +1,14 @@
 """What recording adds to a training step, and the memory of the last layers' gradients beside that of inference."""
 
+import statistics
 import tempfile
+import time
+from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 import gradmill
@@ -11,6 +16,7 @@ from benchmarks import workloads
 from benchmarks.engine import options
 from benchmarks.measure import interleaved, peak_megabytes
 from benchmarks.workloads import Workload
+from gradmill.training.trainer import record
 
 
 class Transformer(nn.Module):
@@ -21,6 +27,18 @@ class Transformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.encoder(self.embed((x * 300).long() % 1000)).mean(1))
+
+
+class StepClock(transformers.TrainerCallback):
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.ends: list[float] = []
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        if self.device != "cpu":
+            torch.cuda.synchronize(self.device)
+        one_thread = self.device == "cpu" and torch.get_num_threads() == 1
+        self.ends.append(time.process_time() if one_thread else time.perf_counter())
 
 
 def recording(name: str, work: Workload, size: int, device: str, rounds: int) -> None:
@@ -41,6 +59,41 @@ def recording(name: str, work: Workload, size: int, device: str, rounds: int) ->
     print(f"{name}, batch {size}: an Adam step takes {1e3 * took['plain']:.2f} ms; recording norms adds {more:.0%}")
 
 
+def trainer_recording(device: str, rounds: int, size: int = 16, tokens: int = 128, steps: int = 8) -> None:
+    config = transformers.LlamaConfig(
+        vocab_size=2000, hidden_size=256, intermediate_size=688, num_hidden_layers=2, num_attention_heads=4
+    )
+    texts = torch.randint(config.vocab_size, (size * steps, tokens))
+    data = [{"id": index, "input_ids": text, "labels": text} for index, text in enumerate(texts)]
+
+    def step_seconds(recorded: bool) -> float:
+        """The median of a short training's steps. That leaves out the first, in which `record` runs its checks."""
+        clock = StepClock(device)
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                per_device_train_batch_size=size,
+                max_steps=steps,
+                use_cpu=device == "cpu",
+                save_strategy="no",
+                report_to=[],
+                disable_tqdm=True,
+            )
+            trainer = transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, None, data)
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.add_callback(clock)
+            with record(trainer, f"{folder}/run", id="id") if recorded else nullcontext():
+                trainer.train()
+        return statistics.median(later - earlier for earlier, later in pairwise(clock.ends))
+
+    turns = [(step_seconds(False), step_seconds(True)) for _ in range(rounds)]
+    plain, recorded = map(statistics.median, zip(*turns))
+    print(
+        f"Trainer, a Llama with 2 layers of 256, {tokens} tokens, batch {size}: an AdamW step takes "
+        f"{1e3 * plain:.0f} ms; recording norms adds {recorded / plain - 1:.0%}"
+    )
+
+
 def last_layers(device: str, size: int = 32) -> None:
     work = workloads.resnet18(device, side=224)
     batch = work.batch(size)
@@ -57,12 +110,14 @@ def last_layers(device: str, size: int = 32) -> None:
 
 
 def main() -> None:
-    chosen = options(__doc__, ["recording", "memory"])
+    chosen = options(__doc__, ["recording", "trainer", "memory"])
     if "recording" in chosen.only:
         for size in (64, 256, 1024):
             recording("MLP 784-128-64-10", workloads.mlp(chosen.device), size, chosen.device, chosen.rounds)
         transformer = workloads.classifier(Transformer(), (64,), (), chosen.device)
         recording("Transformer, 2 layers of 128, 64 tokens", transformer, 32, chosen.device, chosen.rounds)
+    if "trainer" in chosen.only:
+        trainer_recording(chosen.device, chosen.rounds)
     if "memory" in chosen.only:
         last_layers(chosen.device)
 

@@ -236,7 +236,14 @@ class Appender:
                 "Give another path, or pass overwrite=True."
             )
         run = Run(path)
-        self.next_step = 1 + max((int(batch["step"].to_numpy().max()) for batch in run.batches(["step"])), default=-1)
+        if damaged := run.manifest.damaged(run.entries):
+            name, problem = min(damaged.items())
+            raise Refusal(
+                f"{name} of {self._folder} {problem}, so the recording cannot be resumed. Restore that file, give "
+                "another path, or pass overwrite=True."
+            )
+        if len(run):
+            self.next_step = 1 + run.rows(len(run) - 1, len(run), ["step"])["step"][0].as_py()
         return run.manifest, []
 
     def _checked(self, ids: Ids, count: int) -> Ids:

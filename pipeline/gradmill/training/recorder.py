@@ -170,27 +170,25 @@ def _row_ids(ids: Any, count: int, appender: "Appender") -> Any:
     if ids is None:
         ids = np.arange(appender.rows, appender.rows + count)
     elif isinstance(ids, Tensor):
-        if ids.is_cuda and ids.ndim == 1 and ids.dtype in (torch.int32, torch.int64):
+        if not ids.is_cpu and ids.ndim == 1 and ids.dtype in (torch.int32, torch.int64):
             appender.check(np.zeros(count, np.int64), count)
             return ids
         ids = ids.numpy(force=True)
     appender.check(ids, count)
-    return ids
+    return ids.copy() if isinstance(ids, np.ndarray) else ids
 
 
 def _write(appender: "Appender", step: Step, ids: Any) -> None:
-    loss = step.loss.to(step.norm)
-    if not loss.is_cuda:
-        ids = ids.numpy(force=True) if isinstance(ids, Tensor) else ids
-        gradient = None if step.gradient is None else step.gradient.numpy(force=True)
-        appender.append(step.index, ids, loss.numpy(force=True), step.norm.numpy(force=True), gradient)
-        return
+    """Where the device has streams, the copies are only queued: the thread that writes waits for them, not the loop."""
+    device = step.norm.device
+    current_stream = None if step.norm.is_cpu else getattr(torch.get_device_module(device), "current_stream", None)
 
-    def leaving(tensor: Tensor) -> np.ndarray:
-        return tensor.detach().to(loss.device).to("cpu", non_blocking=True).numpy()
+    def on_host(tensor: Tensor) -> np.ndarray:
+        queued = current_stream is not None and tensor.device == device
+        return tensor.detach().to("cpu", non_blocking=queued, copy=True).numpy()
 
-    # The copies are only queued here. The thread that writes waits for them, and the training loop does not.
-    ids = leaving(ids) if isinstance(ids, Tensor) else np.array(ids) if isinstance(ids, np.ndarray) else ids
-    arrays = leaving(loss), leaving(step.norm), None if step.gradient is None else leaving(step.gradient)
-    copied = torch.cuda.current_stream(loss.device).record_event()
-    appender.append(step.index, ids, *arrays, await_arrays=copied.synchronize)
+    loss, norm = on_host(torch.stack([step.loss.to(step.norm), step.norm]))
+    gradient = None if step.gradient is None else on_host(step.gradient)
+    ids = on_host(ids) if isinstance(ids, Tensor) else ids
+    await_arrays = current_stream(device).record_event().synchronize if current_stream else lambda: None
+    appender.append(step.index, ids, loss, norm, gradient, await_arrays=await_arrays)

@@ -1,0 +1,179 @@
+"""Wraps a few public methods of one Trainer, so that each of its backward passes is listened to."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from gradmill.engine.functional import separated
+from gradmill.engine.graph.graph import Graph
+from gradmill.errors import Refusal
+from gradmill.store.steps import Ids
+from gradmill.training.batch_loss import CURE, Batch, Watcher, slopes, totals_of
+from gradmill.training.listener import Listener, can_divide_by
+from gradmill.training.own_losses import Split, Trial
+from gradmill.training.sample_ids import add_ids, pop_ids
+from gradmill.training.shared_recording import BatchRows, SharedRecording
+
+
+@dataclass
+class _InProgress:
+    """What is known of the batch that `training_step` is working on."""
+
+    ids: Ids
+    watcher: Watcher
+    batch: Batch | None = None
+    loss_edge: GradientEdge | None = None  # of what `compute_loss` returned
+    rows: BatchRows | None = None
+
+
+class TrainerHooks:
+    def __init__(self, trainer: Any, listener: Listener, recording: SharedRecording, id_column: str | None) -> None:
+        self._trainer, self._listener, self._recording, self._id_column = trainer, listener, recording, id_column
+        self._trial = Trial(trainer, trainer.compute_loss)
+        self._current: _InProgress | None = None
+        self._step_rows: list[BatchRows] = []  # of the optimizer step so far
+        self._last_step: int | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer = self._trainer
+        hooks = [
+            (trainer, "get_train_dataloader", self._get_train_dataloader),
+            (trainer, "training_step", self._training_step),
+            (trainer, "compute_loss", self._compute_loss),
+            (trainer, "save_model", self._save_model),
+            (trainer.accelerator, "backward", self._backward),
+        ]
+        with ExitStack() as stack:
+            for owner, name, hook in hooks:
+                original = getattr(owner, name)
+                stack.enter_context(patch.object(owner, name, wraps(original)(partial(hook, original))))
+            yield
+
+    @staticmethod
+    def are_on(trainer: Any) -> bool:
+        hook = getattr(trainer.training_step, "func", None)
+        return isinstance(getattr(hook, "__self__", None), TrainerHooks)
+
+    def _get_train_dataloader(self, original: Callable[[], Any]) -> Any:
+        loader = original()
+        is_standard = getattr(original, "__module__", None) == "transformers.trainer"
+        add_ids(loader, self._id_column, self._trainer.train_dataset if is_standard else None)
+        self._step_rows = []
+        return loader
+
+    def _save_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A checkpoint is never ahead of the recording, so resuming from it leaves no gap."""
+        self._recording.flush()
+        original(*args, **kwargs)
+
+    def _training_step(
+        self, original: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        ids, step = pop_ids(inputs), self._trainer.state.global_step
+        self._check_order(step)
+        if step < self._recording.stored_steps:
+            return original(model, inputs, *args, **kwargs)
+        current = self._current = _InProgress(ids, Watcher())
+        try:
+            loss = original(model, inputs, *args, **kwargs)
+        finally:
+            self._current = None
+        if current.rows is None:
+            raise _unusual_step()
+        self._step_rows.append(current.rows)
+        if self._trainer.accelerator.sync_gradients:
+            rows, self._step_rows = self._step_rows, []
+            self._recording.add_step(step, rows)
+        return loss
+
+    def _check_order(self, step: int) -> None:
+        stored, last = self._recording.stored_steps, self._last_step
+        if last is None and self._recording.stored_rows and step > stored:
+            raise Refusal(
+                f"The recording ends before step {stored} and training goes on from step {step}, so the steps between "
+                "would be missing. Resume from an earlier checkpoint, or record to another path."
+            )
+        if last is None and step < stored:
+            warnings.warn(f"Steps {step} to {stored - 1} are already recorded, and keep their rows.", stacklevel=2)
+        if last is not None and (step < last or (step == last and not self._step_rows and step >= stored)):
+            raise Refusal("Training has started again, and would repeat steps. Record each `train()` to its own path.")
+        self._last_step = step
+
+    def _compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        current = self._current
+        if current is None or not torch.is_grad_enabled():  # an evaluation
+            return original(model, inputs, *args, **kwargs)
+        if current.batch is not None:
+            raise _unusual_step()
+        count = len(current.ids)
+        if not any(isinstance(value, Tensor) and value.shape[:1] == (count,) for value in inputs.values()):
+            raise Refusal(
+                f"The collator made no tensor with one row for each of the {count} samples, as when it packs them into "
+                "one sequence. Use a collator that pads."
+            )
+        items = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
+        current.batch = Batch(dict(inputs), count, items, getattr(self._trainer, "_loss_shifts_labels", False))
+        with current.watcher:
+            result = original(model, inputs, *args, **kwargs)
+        loss = result[0] if isinstance(result, tuple) else result
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            current.loss_edge = get_gradient_edge(loss)
+        return result
+
+    def _backward(self, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        current, accelerator, layout = self._current, self._trainer.accelerator, self._listener.layout
+        if current is None:
+            return original(loss, **kwargs)
+        if current.batch is None or current.loss_edge is None or current.rows is not None:
+            raise _unusual_step()
+        layout.follow(self._trainer.model)
+        losses, shares, has_target = self._own_losses(loss, current, current.batch, current.loss_edge)
+        separation = separated(losses, layout)
+        if separation.entangled:
+            raise Refusal(f"No sample has a loss of its own, because {separation.entangled}. {CURE}")
+
+        scaler = accelerator.scaler
+        loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=losses.device))
+        shares = shares / accelerator.gradient_accumulation_steps * (1 if loss_scale is None else loss_scale)
+        # A sample with no target adds nothing to the pass, so any factor will do for it.
+        factors = shares[0].where(has_target, shares[0].nan_to_num().abs().max())
+        alike = len(shares) == 1 or torch.allclose(shares, shares[:1].expand_as(shares), rtol=1e-6, atol=0)
+        norm, gradient = self._listener.during(
+            partial(original, loss, **kwargs), separation, losses, factors, loss_scale, alike and can_divide_by(factors)
+        )
+        current.rows = BatchRows(
+            current.ids,
+            losses.numpy(force=True),
+            norm.numpy(force=True),
+            None if gradient is None else gradient.numpy(force=True),
+            has_target.numpy(force=True),
+        )
+
+    def _own_losses(
+        self, loss: Tensor, current: _InProgress, batch: Batch, loss_edge: GradientEdge
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sample's own loss; its share in `loss`, by each of the totals; and whether it has a target."""
+        totals = totals_of(loss, current.watcher.calls, batch)
+        current.watcher.calls.clear()  # they hold the logits
+        for_accumulation, *total_slopes = slopes(loss, [loss_edge, *(total.edge for total in totals)])
+        split = Split.of(totals, [slope / for_accumulation for slope in total_slopes], batch.items)
+        parameters = self._listener.layout.parameters
+        multiplier = self._trial.multiplier(batch, totals, split, lambda: Graph(loss, parameters).epsilon())
+        losses = (split.sums * (split.term_weights / multiplier)).sum(0)
+        return losses, split.shares * (for_accumulation * multiplier), split.has_target
+
+
+def _unusual_step() -> Refusal:
+    return Refusal(
+        "The Trainer's `training_step` does not call `compute_loss` once and then `accelerator.backward` once, on a "
+        f"loss with a graph. {CURE}"
+    )
