@@ -59,7 +59,7 @@ def recording(name: str, work: Workload, size: int, device: str, rounds: int) ->
     print(f"{name}, batch {size}: an Adam step takes {1e3 * took['plain']:.2f} ms; recording norms adds {more:.0%}")
 
 
-def trainer_recording(device: str, rounds: int, size: int = 16, tokens: int = 128, steps: int = 8) -> None:
+def trainer_recording(device: str, rounds: int, tokens: int, size: int = 8, steps: int = 8) -> None:
     config = transformers.LlamaConfig(
         vocab_size=2000, hidden_size=256, intermediate_size=688, num_hidden_layers=2, num_attention_heads=4
     )
@@ -117,7 +117,8 @@ def main() -> None:
         transformer = workloads.classifier(Transformer(), (64,), (), chosen.device)
         recording("Transformer, 2 layers of 128, 64 tokens", transformer, 32, chosen.device, chosen.rounds)
     if "trainer" in chosen.only:
-        trainer_recording(chosen.device, chosen.rounds)
+        for tokens in (64, 128):
+            trainer_recording(chosen.device, chosen.rounds, tokens)
     if "memory" in chosen.only:
         last_layers(chosen.device)
 

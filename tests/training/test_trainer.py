@@ -295,6 +295,23 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(name, tmp_path):
     assert not list(tmp_path.glob("run/*.parquet")) and not (tmp_path / "run/_SUCCESS").exists()
 
 
+def picked_tokens(model, outputs, labels):
+    return token_losses(outputs.logits, labels, reduction="none")[labels[:, 1:].flatten() >= 0].mean()
+
+
+@pytest.mark.parametrize("loss", [picked_tokens, lambda *arguments: summed_tokens(*arguments) / len(arguments[2])])
+def test_a_loss_that_passes_on_equal_lengths_is_refused_once_they_differ(loss, tmp_path):
+    data = samples(lengths=(6, 7))[:4]
+    for sample, prompt in zip(data, (3, 3, 2, 4)):
+        sample["labels"] = [-100] * prompt + sample["input_ids"][prompt:]
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
+    trainer = trainer_for(language_model(), data, tmp_path, with_loss(loss), **arguments)
+    trainer._get_train_sampler = torch.utils.data.SequentialSampler
+    with pytest.raises(Refusal, match="cannot be told"), record(trainer, tmp_path / "run"):
+        trainer.train()
+    assert pd.read_parquet(tmp_path / "run").sample_id.tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("as_dataset", [list, datasets.Dataset.from_list])
 def test_an_unknown_id_column_is_refused(as_dataset, tmp_path):
     trainer = trainer_for(language_model(), as_dataset(samples()), tmp_path)

@@ -15,7 +15,7 @@ from tests.tasks.hub import SETTINGS, WORDS
 
 SAMPLES = 11
 DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout_rate", "attention_dropout")
-DROPOUTS += ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+DROPOUTS += ("dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 
 def tiny(family, head, dropout=0.0, **settings):

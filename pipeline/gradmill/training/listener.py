@@ -51,28 +51,33 @@ class Listener:
         train: Callable[[], None],
         separation: Separation,
         losses: Tensor,
-        factors: Tensor,
+        factors: Tensor | float,
         loss_scale: Tensor | None,
         divisible: bool,
     ) -> SampleGradients:
         """Calls `train`, which runs the backward pass. Unless that is `divisible`, the rows get a pass of their own.
 
-        `loss_scale` is a GradScaler's, which `factors` include.
+        `factors` may be one positive number for all. They include `loss_scale`, which is a GradScaler's.
         """
         if self._own_pass(separation, losses, factors, loss_scale, divisible):
-            rows = self._apart(separation, losses, _even_factors(losses, loss_scale))
+            factors = _even_factors(losses, loss_scale)
+            reduction = self._apart(separation, losses, factors)
             train()
         else:
             reduction = self._reducer.start(len(losses))
             with Pass(separation, reduction).listening():
                 train()
-            rows = _divided(reduction, factors)
         self._passes += 1
-        norms, gradient = rows
+        norms, gradient = _divided(reduction, factors)
         return SampleGradients(torch.linalg.vector_norm(norms, dim=1).to(self.layout.dtype), gradient)
 
     def _own_pass(
-        self, separation: Separation, losses: Tensor, factors: Tensor, loss_scale: Tensor | None, divisible: bool
+        self,
+        separation: Separation,
+        losses: Tensor,
+        factors: Tensor | float,
+        loss_scale: Tensor | None,
+        divisible: bool,
     ) -> bool:
         """Decides once for each kind of graph, by comparing one sample's row with plain autograd."""
         graph, parameters = separation.graph, self.layout.parameters
@@ -87,28 +92,30 @@ class Listener:
                 )
             even = _even_factors(losses, loss_scale)
             check = RowCheck(self._reducer, separation, losses, float(even[0]))
-            apart = forced or check.failure(*self._apart(separation, losses, factors)) is not None
+            trained = torch.ones_like(losses) * factors
+            apart = forced or bool(check.failure(*_divided(self._apart(separation, losses, trained), trained)))
             if apart and not separation.entangled:
-                check.require(*self._apart(separation, losses, even))
+                check.require(*_divided(self._apart(separation, losses, even), even))
             self._needs_own_pass[kind] = apart
         return self._needs_own_pass[kind]
 
-    def _apart(self, separation: Separation, losses: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _apart(self, separation: Separation, losses: Tensor, factors: Tensor) -> Reduction:
         reduction = self._reducer.start(len(losses))
         Pass(separation, reduction).run(losses, factors, retain_graph=True)
-        return _divided(reduction, factors)
+        return reduction
 
 
 def _even_factors(losses: Tensor, loss_scale: Tensor | None) -> Tensor:
-    """Ones, or under a loss scale the power of two that keeps float16 in the range that it has in training."""
+    """Ones, or under a loss scale a number that keeps float16 in the range that it has in training."""
     ones = torch.ones_like(losses)
     if loss_scale is None:
         return ones
     return ones * torch.where(loss_scale == 1, 1.0, loss_scale / 2 ** len(losses).bit_length())
 
 
-def _divided(reduction: Reduction, factors: Tensor) -> tuple[Tensor, Tensor | None]:
+def _divided(reduction: Reduction, factors: Tensor | float) -> tuple[Tensor, Tensor | None]:
     """Each sample's norm of each parameter, and its row."""
     norms = reduction.finish()
-    factors = factors.to(norms.device).unsqueeze(1)
-    return norms / factors.abs(), None if reduction.out is None else reduction.out.div_(factors)
+    if isinstance(factors, Tensor):
+        factors = factors.to(norms.device).unsqueeze(1)
+    return norms / abs(factors), None if reduction.out is None else reduction.out.div_(factors)

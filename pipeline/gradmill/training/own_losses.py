@@ -58,10 +58,7 @@ class Trial:
 
         `epsilon` gives the rounding step of the coarsest dtype in the model.
         """
-        width = 0 if batch.labels is None else batch.labels.shape[1]
-        # A loss that picks tokens, or divides by something other than their number, changes its kind as batches change.
-        surplus = tuple(width - total.terms_per_sample for total in totals)
-        kind = batch.count > 1, surplus, tuple(f"{weight:.4g}" for weight in split.weights.flatten().tolist())
+        kind = _kind(batch, totals, split)
         if kind not in self._multipliers:
             with self._leaving_no_trace():
                 self._multipliers[kind] = self._run(batch, totals, split, tolerance(epsilon()))
@@ -130,6 +127,17 @@ class Trial:
                 arguments.average_tokens_across_devices = averaged
                 for module in training:
                     module.training = True
+
+
+def _kind(batch: Batch, totals: Sequence[Total], split: Split) -> object:
+    """What a trial's result holds for. A loss that picks tokens, or divides by another number than theirs, can pass on
+    samples of equal lengths, so its kind must change when a batch would show it up."""
+    width = 0 if batch.labels is None else batch.labels.shape[1]
+    uncovered_labels = tuple(width - total.terms_per_sample for total in totals)
+    counts = [batch.label_counts(width).tolist(), *split.counts.tolist()]
+    equally_long = tuple(len(set(own)) == 1 for own in counts)
+    weights = tuple(f"{weight:.4g}" for weight in split.weights.flatten().tolist())
+    return batch.count > 1, uncovered_labels, equally_long, weights
 
 
 def _keeping_only_numbers() -> saved_tensors_hooks:

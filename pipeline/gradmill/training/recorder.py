@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -156,13 +157,18 @@ def _shares(weights: Tensor | Sequence[float] | float, losses: Tensor) -> tuple[
     return given.to(losses.device).expand_as(losses), divisible
 
 
-def _factors(losses: Tensor, shares: Tensor | None, loss_scale: Tensor | None) -> Tensor:
+def _factors(losses: Tensor, shares: Tensor | None, loss_scale: Tensor | None) -> Tensor | float:
     """The cotangent that each loss gets, with the rounding of its dtype."""
     if shares is not None:
         return (shares if loss_scale is None else shares * loss_scale).detach().to(losses.dtype)
     if loss_scale is None:
-        return torch.full_like(losses, 1 / len(losses))
+        return _share_of_mean(len(losses), losses.dtype)
     return (loss_scale / len(losses)).to(losses.dtype).expand_as(losses)
+
+
+@cache
+def _share_of_mean(count: int, dtype: torch.dtype) -> float:
+    return torch.tensor(1 / count, dtype=dtype, device="cpu").item()
 
 
 def _row_ids(ids: Any, count: int, appender: "Appender") -> Any:
@@ -181,13 +187,15 @@ def _row_ids(ids: Any, count: int, appender: "Appender") -> Any:
 def _write(appender: "Appender", step: Step, ids: Any) -> None:
     """Where the device has streams, the copies are only queued: the thread that writes waits for them, not the loop."""
     device = step.norm.device
-    current_stream = None if step.norm.is_cpu else getattr(torch.get_device_module(device), "current_stream", None)
+    current_stream = None if device.type == "cpu" else getattr(torch.get_device_module(device), "current_stream", None)
 
     def on_host(tensor: Tensor) -> np.ndarray:
+        if tensor.is_cpu:
+            return tensor.numpy(force=True).copy()
         queued = current_stream is not None and tensor.device == device
-        return tensor.detach().to("cpu", non_blocking=queued, copy=True).numpy()
+        return tensor.detach().to("cpu", non_blocking=queued).numpy()
 
-    loss, norm = on_host(torch.stack([step.loss.to(step.norm), step.norm]))
+    loss, norm = on_host(step.loss.to(step.norm)), on_host(step.norm)
     gradient = None if step.gradient is None else on_host(step.gradient)
     ids = on_host(ids) if isinstance(ids, Tensor) else ids
     await_arrays = current_stream(device).record_event().synchronize if current_stream else lambda: None

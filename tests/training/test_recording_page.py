@@ -1,0 +1,18 @@
+import pandas as pd
+
+import gradmill
+from gradmill.training.trainer import record
+from tests.docs import blocks
+
+
+def test_the_snippets_of_the_recording_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gradmill, "record", record, raising=False)
+    names = {}
+    for block in blocks("docs/recording.md", "python"):
+        exec(block, names)
+    loop, trainer = pd.read_parquet("runs/loop"), pd.read_parquet("runs/trainer")
+    assert sorted(loop.sample_id) == list(range(64))
+    assert loop.grad_norm[-16:].tolist() == names["step"].norm.tolist()
+    assert trainer.step.tolist() == [0] * 16 + [1] * 16
+    assert set(trainer.sample_id) == {sample["id"] for sample in names["data"]}
