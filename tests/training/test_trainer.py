@@ -173,6 +173,17 @@ def test_a_sample_with_no_label_gets_a_status(tmp_path):
     assert_rows_match_a_loop(table[table.status == "ok"], model, data, weights)
 
 
+def test_a_first_batch_with_no_label_does_not_pass_for_a_trial(tmp_path):
+    data = samples(lengths=(6, 7))
+    for index, sample in enumerate(data):
+        sample["labels"] = [-100] * 6 if index < 3 else sample["input_ids"]
+    trainer = trainer_for(language_model(), data, tmp_path, with_loss(time_major))
+    trainer._get_train_sampler = torch.utils.data.SequentialSampler
+    with pytest.raises(Refusal, match="depends on the others"), record(trainer, tmp_path / "run"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_resuming_from_a_checkpoint_gives_the_table_of_one_run(tmp_path):
     class Crash(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -206,6 +217,14 @@ def test_a_second_training_in_one_block_is_refused(tmp_path):
     trainer.train()  # the hooks are gone
 
 
+class Gathering(transformers.Trainer):
+    """Its loss is outside the model, and it asks the other processes for a metric, as TRL's Trainers do."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.accelerator.gather_for_metrics(inputs["attention_mask"].sum(1))
+        return token_losses(model(**inputs).logits, inputs["labels"])
+
+
 def train_as_one_of_two(rank, folder, name):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -215,7 +234,7 @@ def train_as_one_of_two(rank, folder, name):
     if name == "lora":
         model, arguments = with_lora(model), {CHECKPOINTING: True}
     elif name == "own loss":
-        arguments = {"make": with_loss(lambda model, outputs, labels: token_losses(outputs.logits, labels))}
+        arguments = {"make": Gathering}
     table, weights = record_beside_a_plain_run(model, data, folder, per_device_train_batch_size=2, **arguments)
     assert table.step.tolist() == [0] * 8 + [1] * 4  # accelerate repeats a sample to fill the last batch
     assert len(set(table.sample_id)) == SAMPLES

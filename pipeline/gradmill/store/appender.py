@@ -7,7 +7,6 @@ process is killed, the folder holds the steps up to some point with no gap.
 import atexit
 import logging
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,16 +17,15 @@ import numpy as np
 import pyarrow as pa
 
 from gradmill.errors import Refusal, RunFailed
-from gradmill.schemas import decode_schema, encode_schema
+from gradmill.schemas import decode_schema
 from gradmill.spec import GradientSpec
-from gradmill.store.config import OutputConfig
 from gradmill.store.folder import DiskFull, Folder
-from gradmill.store.ledger import Ledger, OtherFiles
+from gradmill.store.ledger import Ledger
 from gradmill.store.lock import Lock
-from gradmill.store.manifest import Manifest, Parameter, part_key
+from gradmill.store.manifest import part_key
 from gradmill.store.parts import Part, part_name, position_of
-from gradmill.store.reader import Run
-from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS, make_schema
+from gradmill.store.recordings import new_manifest, set_id_type, start_in
+from gradmill.store.rows import GROUP_BYTES, GROUP_ROWS
 from gradmill.store.steps import Ids, StepRows, checked_ids, joined
 from gradmill.store.writer import PartFormat, PartWriter
 from gradmill.uris import Location
@@ -56,19 +54,11 @@ class Appender:
         resume: bool = False,
         flush_seconds: float = 30.0,
     ) -> None:
-        OutputConfig(dtype=dtype).validate()
-        entries = [Parameter.of(entry) for entry in layout]
-        width = spec.width(sum(entry.size for entry in entries))
-        manifest = Manifest(
-            "recording", spec.form.name, width, dtype, entries, spec.sketch.to_json() if spec.sketch else None
-        )
-        manifest.fingerprints["recording"] = secrets.token_hex(16)
-        manifest.schema = _schema_text(manifest, pa.int64())
-        self.next_step = 0
+        new = new_manifest(layout, spec, dtype)
         self._folder = Folder(path)
         with ExitStack() as held:
             self._lock = held.enter_context(Lock(self._folder))
-            self._manifest, obsolete = self._settle(path, manifest, overwrite, resume)
+            self._manifest, obsolete, self.next_step = start_in(path, new, overwrite, resume)
             self._ledger = Ledger(self._folder, self._manifest, self._lock)
             self._ledger.begin(obsolete)
             self._held = held.pop_all()
@@ -76,7 +66,7 @@ class Appender:
         self.names = tuple(entry.name for entry in self._manifest.layout)
         self._next_part = 1 + max(((position_of(name) or (0,))[0] for name in self._manifest.parts), default=-1)
         self._text_ids = pa.types.is_string(decode_schema(self._manifest.schema)[0].type) if self.rows else None
-        self._row_bytes = width * np.dtype(dtype).itemsize + 32
+        self._row_bytes = new.width * np.dtype(dtype).itemsize + 32
         self._flush_seconds = flush_seconds
         self._process = os.getpid()
 
@@ -203,7 +193,7 @@ class Appender:
     def _write_part(self, steps: Sequence[StepRows]) -> Part:
         manifest = self._manifest
         if not manifest.parts:  # a reader takes the ids' type from the manifest
-            manifest.schema = _schema_text(manifest, pa.string() if self._text_ids else pa.int64())
+            set_id_type(manifest, pa.string() if self._text_ids else pa.int64())
             self._ledger.save()
         form = PartFormat(decode_schema(manifest.schema), manifest.width, manifest.dtype)
         group_rows = max(1, min(GROUP_BYTES // self._row_bytes, GROUP_ROWS))
@@ -213,38 +203,6 @@ class Appender:
             part = writer.commit(check=self._lock.check)
         manifest.seconds["write"] += writer.seconds
         return part
-
-    def _settle(self, path: Location, new: Manifest, overwrite: bool, resume: bool) -> tuple[Manifest, list[str]]:
-        """The manifest to go on with, and the parts to delete first."""
-        stored = Manifest.load(self._folder)
-        survey = OtherFiles.of(self._folder, self._folder.entries(), stored)
-        survey.check_foreign(self._folder, stored is not None)
-        existing = [*(stored.parts if stored else ()), *(stored.pending if stored else ()), *survey.own]
-        if overwrite or not existing:
-            return new, existing
-        if not resume or stored is None or stored.kind != "recording":
-            raise Refusal(
-                f"{self._folder} already holds a run. Give another path, or pass overwrite=True to replace it, "
-                "or resume=True to add to a recording."
-            )
-        differing = [key for key in ("form", "dtype", "sketch") if getattr(stored, key) != getattr(new, key)]
-        if _unwrapped(stored.layout) != _unwrapped(new.layout):
-            differing.append("layout")
-        if differing:
-            raise Refusal(
-                f"The recording in {self._folder} has another {' and '.join(differing)}, so it cannot be resumed. "
-                "Give another path, or pass overwrite=True."
-            )
-        run = Run(path)
-        if damaged := run.manifest.damaged(run.entries):
-            name, problem = min(damaged.items())
-            raise Refusal(
-                f"{name} of {self._folder} {problem}, so the recording cannot be resumed. Restore that file, give "
-                "another path, or pass overwrite=True."
-            )
-        if len(run):
-            self.next_step = 1 + run.rows(len(run) - 1, len(run), ["step"])["step"][0].as_py()
-        return run.manifest, []
 
     def _checked(self, ids: Ids, count: int) -> Ids:
         if self._closed:
@@ -266,16 +224,3 @@ class Appender:
                 f"{self._folder} could not be written for so long that no more rows fit in memory, so the recording "
                 f"ends before step {self._first_lost_step}. Free some space, close it, and go on with resume=True."
             )
-
-
-def _unwrapped(layout: Sequence[Parameter]) -> list[object]:
-    """Names and shapes, less the `module.` of DataParallel and DDP, which release 0.1 stored with the names."""
-
-    def plain(name: str) -> list[str]:
-        return [word for word in name.split(".") if word != "module"]
-
-    return [(entry.shape, [plain(name) for name in (entry.name, *entry.aliases)]) for entry in layout]
-
-
-def _schema_text(manifest: Manifest, id_type: pa.DataType) -> str:
-    return encode_schema(make_schema(id_type, manifest.dtype, manifest.form, copied=[pa.field("step", pa.int64())]))

@@ -39,7 +39,7 @@ def checked_ids(ids: Ids, count: int, text: bool | None) -> Ids:
         raise Refusal(f"There are {len(ids)} ids for {count} losses. Give one id for each sample.")
     if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind == "i" and not text:
         return ids
-    values = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+    values: list[Any] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
     if text is None and values:
         text = isinstance(values[0], str)
     for value in values:

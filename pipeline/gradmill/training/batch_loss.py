@@ -43,8 +43,9 @@ class Batch:
     def labels(self) -> Tensor | None:
         """[B, labels of one sample]"""
         labels = self.inputs.get("shift_labels", self.inputs.get("labels"))
-        has_rows = isinstance(labels, Tensor) and labels.shape[:1] == (self.count,)
-        return labels.reshape(self.count, -1) if has_rows else None
+        if isinstance(labels, Tensor) and labels.shape[:1] == (self.count,):
+            return labels.reshape(self.count, -1)
+        return None
 
     def label_counts(self, terms_per_sample: int) -> Tensor:
         """How many of each sample's terms count in a plain sum, which does not say so itself."""
@@ -116,7 +117,8 @@ def totals_of(loss: Tensor, calls: dict[Any, Call], batch: Batch) -> list[Total]
 
 def slopes(loss: Tensor, edges: Sequence[GradientEdge]) -> list[Tensor]:
     """The loss's derivatives by numbers that it was computed from. Only the nodes between them run."""
-    return [slope.float().reshape(()) for slope in torch.autograd.grad(loss, edges, retain_graph=True)]
+    found = torch.autograd.grad(loss, edges, retain_graph=True)
+    return [slope.to(torch.promote_types(slope.dtype, torch.float32)).reshape(()) for slope in found]
 
 
 def _linear_inputs(node: Any, slot: int) -> list[tuple[Any, int]]:

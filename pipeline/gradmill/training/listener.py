@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -116,6 +116,5 @@ def _even_factors(losses: Tensor, loss_scale: Tensor | None) -> Tensor:
 def _divided(reduction: Reduction, factors: Tensor | float) -> tuple[Tensor, Tensor | None]:
     """Each sample's norm of each parameter, and its row."""
     norms = reduction.finish()
-    if isinstance(factors, Tensor):
-        factors = factors.to(norms.device).unsqueeze(1)
-    return norms / abs(factors), None if reduction.out is None else reduction.out.div_(factors)
+    divisor: Any = factors.to(norms.device).unsqueeze(1) if isinstance(factors, Tensor) else factors
+    return norms / abs(divisor), None if reduction.out is None else reduction.out.div_(divisor)

@@ -5,17 +5,21 @@ a trial checks that against the samples run alone.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from gradmill.engine.checks.comparison import tolerance
+from gradmill.engine.state import true_float32
 from gradmill.errors import GradmillError, Refusal, is_resource_error
 from gradmill.training.batch_loss import CURE, Batch, Total, Watcher, slopes, totals_of
+
+_NO_MEAN = "is not a mean over the batch's samples or labels"
 
 
 @dataclass
@@ -60,38 +64,39 @@ class Trial:
         """
         kind = _kind(batch, totals, split)
         if kind not in self._multipliers:
+            rows = (split.has_target & split.sums.isfinite().all(0)).nonzero().flatten().tolist()
+            if not rows:  # every row gets a status, and the trial waits for another batch
+                return 1
             with self._leaving_no_trace():
-                self._multipliers[kind] = self._run(batch, totals, split, tolerance(epsilon()))
+                self._multipliers[kind] = self._run(batch, rows, totals, split, tolerance(epsilon()))
         return self._multipliers[kind]
 
-    def _run(self, batch: Batch, totals: Sequence[Total], split: Split, rounding: float) -> int:
+    def _run(self, batch: Batch, rows: list[int], totals: Sequence[Total], split: Split, rounding: float) -> int:
         _, together, _ = self._evaluate(batch)
-        _require(len(together) == len(split.sums), "has other parts in training than in eval mode")
+        _require(len(together) == len(totals), "has other parts in training than in eval mode")
         sums = torch.stack([total.sums.detach() for total in together])
-        floor = sums.abs().mean(1) + 1e-3 * split.counts.mean(1)
+        floor = sums[:, rows].abs().mean(1) + 1e-3 * split.counts.mean(1)
         # GPT-2's Trainer also counts the first label, which nothing predicts. A sample's own mean does not.
         items = next((total for total in totals if not total.is_mean), totals[0]).counts.long()
-        multiplier = None
-        for row in split.has_target.nonzero().flatten().tolist():
+        weights_alone = []
+        for row in rows:
             loss, alone, total_slopes = self._evaluate(batch.row(row, items[row]))
-            _require(len(alone) == len(together), "has other parts for one sample than for a batch")
+            _require(len(alone) == len(totals), "has other parts for one sample than for a batch")
             own_sums = torch.stack([total.sums[0].detach() for total in alone])
             _require(
                 _close(sums[:, row], own_sums, rounding, floor),
                 "of a sample depends on the others in its batch, or on random draws in eval mode",
             )
             divisors = torch.stack([total.counts[0] if total.is_mean else own_sums.new_ones(()) for total in alone])
-            own_weights = torch.stack(total_slopes) / divisors
-            found = split.term_weights[:, row]
-            if multiplier is None:
-                processes = self._trainer.args.world_size
-                multiplier = processes if _close(found / processes, own_weights, 0.1) else 1
-            exact = tolerance(torch.finfo(loss.dtype).eps) / 4
-            _require(
-                _close(found / multiplier, own_weights, exact) and _close(own_weights @ own_sums, loss, exact, 1e-3),
-                "is not a mean over the batch's samples or labels",
-            )
-        return multiplier or 1
+            weights = torch.where(split.counts[:, row] != 0, torch.stack(total_slopes) / divisors, 0)
+            weights_alone.append(weights)
+            loss_rounding = tolerance(torch.finfo(loss.dtype).eps) / 4
+            # The loss is NaN alone where one of its means has no term of this sample.
+            _require(bool(loss.isnan()) or _close((weights * own_sums).sum(), loss, loss_rounding, 1e-3), _NO_MEAN)
+        found, expected = split.term_weights[:, rows], torch.stack(weights_alone, 1)
+        multiplier = 1 if _close(found, expected, loss_rounding) else self._trainer.args.world_size
+        _require(_close(found / multiplier, expected, loss_rounding), _NO_MEAN)
+        return multiplier
 
     def _evaluate(self, batch: Batch) -> tuple[Tensor, list[Total], list[Tensor]]:
         """Outside DDP's wrapper, and keeping no activations: only the last few nodes of the graph will run."""
@@ -112,21 +117,24 @@ class Trial:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """Eval mode, and the random generators as they were, so that training goes on as it would have."""
-        arguments = self._trainer.args
-        device, averaged = arguments.device, arguments.average_tokens_across_devices
-        training = [module for module in self._trainer.model.modules() if module.training]
-        devices = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            try:
-                arguments.average_tokens_across_devices = False  # it would ask the other processes, and scale the loss
-                for module in training:  # some layers change their weights in `train()`
-                    module.training = False
-                yield
-            finally:
-                arguments.average_tokens_across_devices = averaged
-                for module in training:
-                    module.training = True
+        """Eval mode, with the random generators kept as they were, and no word to the other processes."""
+        arguments, accelerator = self._trainer.args, self._trainer.accelerator
+        device = arguments.device
+        with ExitStack() as stack:
+            if device.type == "cpu":
+                stack.enter_context(torch.random.fork_rng([]))
+            else:
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            if device.type == "cuda":
+                stack.enter_context(true_float32())
+            # The other processes may not be in a trial, and would never answer.
+            stack.enter_context(patch.object(arguments, "average_tokens_across_devices", False))
+            for collective in ("gather", "reduce"):
+                stack.enter_context(patch.object(accelerator, collective, lambda tensor, *_, **__: tensor))
+            for module in self._trainer.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False  # some layers change their weights in `eval()`
+            yield
 
 
 def _kind(batch: Batch, totals: Sequence[Total], split: Split) -> object:
@@ -145,8 +153,7 @@ def _keeping_only_numbers() -> saved_tensors_hooks:
 
 
 def _close(found: Tensor, expected: Tensor, rounding: float, floor: Tensor | float = 0.0) -> bool:
-    """A number that is not finite passes: its row gets a status."""
-    return not ((found - expected).abs() > rounding * (expected.abs() + floor)).any()
+    return bool(((found - expected).abs() <= rounding * (expected.abs() + floor)).all())
 
 
 def _require(holds: bool, fault: str) -> None:

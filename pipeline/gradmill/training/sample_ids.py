@@ -27,7 +27,8 @@ def add_ids(loader: Any, column: str | None, whole_dataset: Any) -> None:
     if isinstance(base.collate_fn, _Collator):
         return
     if not isinstance(base.dataset, IterableDataset):
-        tables = [data for data in (base.dataset, whole_dataset) if column in getattr(data, "column_names", ())]
+        datasets: list[Any] = [base.dataset, whole_dataset]
+        tables = [data for data in datasets if column in getattr(data, "column_names", ())]
         table = tables[0].with_format(None).select_columns(column) if tables else None
         if table is None and column is not None and hasattr(whole_dataset, "column_names"):
             raise _no_column(column, whole_dataset.column_names)
@@ -102,7 +103,7 @@ def _no_column(column: str | None, names: Sequence[Any]) -> Refusal:
 
 def _as_tensor(values: Sequence[Any]) -> Tensor:
     """Between processes, accelerate moves only tensors. Text is padded with a byte that UTF-8 never uses."""
-    plain = [value.tolist() if isinstance(value, Tensor | np.ndarray) else value for value in values]
+    plain: list[Any] = [value.tolist() if isinstance(value, Tensor | np.ndarray) else value for value in values]
     ids = checked_ids(plain, len(plain), None)
     if not isinstance(ids[0], str):
         return torch.tensor(ids, dtype=torch.int64)

@@ -44,10 +44,11 @@ class SharedRecording:
             batches = [batch for own in gathered or () for batch in own]
         if self._appender is None:
             return
+        ids: list[Any] = [value for batch in batches for value in batch.ids]
         loss, norm, has_target = (_joined(batches, name) for name in ("loss", "norm", "has_target"))
         self._appender.append(
             step,
-            [value for batch in batches for value in batch.ids],
+            ids,
             loss,
             norm,
             None if batches[0].gradient is None else _joined(batches, "gradient"),
@@ -63,7 +64,7 @@ class SharedRecording:
 
     def finish(self) -> None:
         """Returns in every process once the recording can be read."""
-        self._on_first(lambda: self._appender and self._appender.close())
+        self._on_first(lambda: self._appender.close() if self._appender else None)
 
     def abandon(self) -> None:
         """Waits for no other process, since one may be dead."""

@@ -45,7 +45,7 @@ class TrainerHooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         trainer = self._trainer
-        hooks = [
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             (trainer, "get_train_dataloader", self._get_train_dataloader),
             (trainer, "training_step", self._training_step),
             (trainer, "compute_loss", self._compute_loss),
