@@ -18,7 +18,7 @@ def job_in(file: Location, kind: type, sections: dict[str, dict[str, Any]]) -> I
     """The file's job. The caller's `sections` are set first, since the file's interpolations may use them."""
     from omegaconf import OmegaConf
 
-    from .configuration.compose import compose, find_config, own_hydra, to_dataclass
+    from .configuration.compose import applied, compose, environment, find_config, own_hydra, to_dataclass
 
     path = find_config(os.fspath(file))
     with user_code.importable(path.parent):
@@ -30,9 +30,10 @@ def job_in(file: Location, kind: type, sections: dict[str, dict[str, Any]]) -> I
                     OmegaConf.update(
                         config, f"{section}.{key}", None if plain == LIVE else plain, merge=False, force_add=True
                     )
-            job = to_dataclass(kind, config)
+            job, variables = to_dataclass(kind, config), environment()
         job.output.path = job.output.path or f"runs/{path.stem}"
-        yield job
+        with applied(variables, job):
+            yield job
 
 
 @contextmanager

@@ -4,10 +4,12 @@ import logging
 import os
 import re
 import threading
+import time
 
 import pytest
 
 KEY, SECRET = "AKIDGRADMILLTESTS", "not/a+real-secret"
+STATUSES = {"InternalError": "500 Internal Server Error", "SlowDown": "503 Slow Down", "AccessDenied": "403 Forbidden"}
 
 
 class S3:
@@ -21,6 +23,7 @@ class S3:
         self._fault = None
         self._counting = threading.Lock()
         self.failed = 0  # the requests failed so far
+        self.copy_seconds = self.copies = 0  # how long a copy takes, and how many were asked for
         self.server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
         self.endpoint = f"127.0.0.1:{self.server.port}"
@@ -51,10 +54,10 @@ class S3:
     def plain(self, name):
         return f"s3://{self.bucket}/{name}"
 
-    def fail(self, method, pattern, times, code="AccessDenied", skip=0):
+    def fail(self, method, pattern, times, code="OperationAborted", skip=0):
         """Fails `times` requests whose path and query match, after letting `skip` through.
 
-        The client itself retries `InternalError` and `SlowDown` a few times, and never `AccessDenied`.
+        The client itself retries `InternalError` and `SlowDown` a few times, and never `OperationAborted` or `AccessDenied`.
         """
         self._fault = {"method": method, "pattern": pattern, "times": times, "code": code, "skip": skip}
 
@@ -62,11 +65,13 @@ class S3:
         self._fault = None
 
     def _serve(self, request, respond):
+        if "HTTP_X_AMZ_COPY_SOURCE" in request:
+            self.copies += 1
+            time.sleep(self.copy_seconds)
         if (code := self._due_fault(request)) is None:
             return self._moto(request, respond)
         request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
-        status = {"InternalError": "500 Internal Server Error", "SlowDown": "503 Slow Down"}.get(code, "403 Forbidden")
-        respond(status, [("Content-Type", "application/xml")])
+        respond(STATUSES.get(code, "409 Conflict"), [("Content-Type", "application/xml")])
         return [f"<Error><Code>{code}</Code><Message>failed on purpose</Message></Error>".encode()]
 
     def _due_fault(self, request):

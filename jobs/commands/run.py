@@ -31,6 +31,7 @@ def plan(argv: list[str]) -> None:
         for extraction in planned:
             print(describe_plan(extraction.plan), flush=True)
             extraction.plan.check_room()
+            print(*extraction.estimate(), sep="\n", flush=True)
 
     launch("plan", EitherJob, _with_executor(steps), argv, example="digits")
 

@@ -1,5 +1,6 @@
 """From a YAML file anywhere and Hydra's overrides to typed configs."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from gradmill.errors import GradmillError, Refusal, suggest
 
-from . import digits
+from . import digits, words
 
 PACKAGED = Path(str(files("gradmill.conf")))
 _SCHEMA, _PRIMARY = "_gradmill_schema", "_gradmill_primary"
@@ -46,8 +47,8 @@ def read_config(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        loaded = OmegaConf.load(path)
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
+        loaded = words.load(path)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError, RecursionError, AssertionError) as error:
         raise Refusal(f"{path} cannot be read as a YAML config: {error}") from None
     if not isinstance(loaded, DictConfig):
         raise Refusal(f"{path} must map sections such as `model:` and `data:` to their keys, but it holds a list.")
@@ -99,7 +100,8 @@ def compose(schema: type, path: Path | None, overrides: list[str], number: int =
     settings["searchpath"] = [*settings.get("searchpath", []), f"file://{PACKAGED}"]
     groups: list[str] = []
     folder = path.parent if path else PACKAGED
-    with hydra.initialize_config_dir(str(folder), job_name=path.stem if path else "gradmill", version_base=None):
+    name = path.stem if path else "gradmill"
+    with hydra.initialize_config_dir(str(folder), job_name=name, version_base=None), words.used_by_hydra():
         while True:
             defaults = [_SCHEMA, *({group: None} for group in groups), *listed, *last]
             try:
@@ -112,10 +114,34 @@ def compose(schema: type, path: Path | None, overrides: list[str], number: int =
                 if not unlisted or unlisted[1] in groups:
                     raise _explain(error, schema) from None
                 groups.append(unlisted[1])
+    if config.hydra.job.chdir:
+        raise Refusal(
+            "hydra.job.chdir is not supported, since a run resumes in its own folder. Set output.path instead."
+        )
     config.hydra.job.num = number
     config.hydra.job.id = str(number)
     HydraConfig.instance().set_config(config)
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+
+
+def environment() -> dict[str, str]:
+    """What `hydra.job.env_set` asks for, in the config that was composed last."""
+    return {str(name): str(value) for name, value in HydraConfig.get().job.env_set.items()}
+
+
+@contextmanager
+def applied(variables: dict[str, str], job: Any) -> Iterator[None]:
+    """Sets environment variables for a job and for its workers."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    job.cluster.env = list(dict.fromkeys([*job.cluster.env, *variables]))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
 
 
 def to_dataclass(schema: type, config: DictConfig) -> Any:

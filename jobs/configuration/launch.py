@@ -19,9 +19,10 @@ from gradmill.uris import join, redact, redact_config
 
 from ..commands import COMMANDS
 from . import user_code
-from .compose import compose, find_config, keys_of, parse_override, read_config, to_dataclass
+from .compose import applied, compose, environment, find_config, keys_of, parse_override, read_config, to_dataclass
 
 Config = TypeVar("Config")
+Job = tuple[Any, dict[str, str]]  # its config, and the environment variables to set for it
 log = logging.getLogger(__name__)
 
 
@@ -38,15 +39,11 @@ def launch(
     name = overrides.pop(0) if named else example
     path = find_config(name) if name else None
     with user_code.importable(path.parent) if path and named else nullcontext():
-        configs = _jobs(schema, path, overrides, options)
-        if len(configs) == 1:
-            run(configs[0])
-        else:
-            _run_all(configs, run)
+        _run_all(_jobs(schema, path, overrides, options), run)
 
 
-def _jobs(schema: type, path: Path | None, overrides: list[str], options: argparse.Namespace) -> list[Any]:
-    """Each job's config. With `--cfg` the first is printed instead, and there are none."""
+def _jobs(schema: type, path: Path | None, overrides: list[str], options: argparse.Namespace) -> list[Job]:
+    """With `--cfg` the first job is printed instead, and there are none."""
     settings = read_config(path).get("hydra") or {}
     multirun = options.multirun or "MULTIRUN" in (
         settings.get("mode"),
@@ -55,7 +52,7 @@ def _jobs(schema: type, path: Path | None, overrides: list[str], options: argpar
     swept = (settings.get("sweeper") or {}).get("params") or {}
     jobs = _sweep([*(f"{key}={value}" for key, value in swept.items()), *overrides]) if multirun else [(overrides, "")]
 
-    configs = []
+    configs, environments = [], []
     for number, (job_overrides, _) in enumerate(jobs):
         composed = compose(schema, path, job_overrides, number)
         if options.cfg:
@@ -67,12 +64,13 @@ def _jobs(schema: type, path: Path | None, overrides: list[str], options: argpar
                 print(OmegaConf.to_yaml(redact_config(values)), end="")
             return []
         configs.append(to_dataclass(schema, composed))
+        environments.append(environment())
     _place_outputs(configs, [folder for _, folder in jobs], default=f"runs/{path.stem if path else 'scores'}")
     for config in configs:
         config.validate()
         if path:
             _check_not_beside(config, path.parent)
-    return configs
+    return list(zip(configs, environments))
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -123,7 +121,7 @@ def _place_outputs(configs: list[Any], folders: list[str], default: str) -> None
 
 def _check_not_beside(config: Any, folder: Path) -> None:
     for key, name in keys_of(config):
-        is_input = key in ("data.path", "model.checkpoint") and name
+        is_input = key in ("data.path", "model.checkpoint") and isinstance(name, str)
         if is_input and not os.path.exists(name) and os.path.exists(beside := folder / name):
             raise Refusal(
                 f"{key} {name} is beside the config, but paths start at the working directory. "
@@ -131,17 +129,21 @@ def _check_not_beside(config: Any, folder: Path) -> None:
             )
 
 
-def _run_all(configs: list[Any], run: Callable[[Any], object]) -> None:
+def _run_all(jobs: list[Job], run: Callable[[Any], object]) -> None:
     """One job's failure does not hold up the others."""
     failures: list[GradmillError] = []
-    for number, config in enumerate(configs, 1):
-        log.info("Job %d of %d: %s", number, len(configs), redact(config.output.path))
+    for number, (config, variables) in enumerate(jobs, 1):
+        if len(jobs) > 1:
+            log.info("Job %d of %d: %s", number, len(jobs), redact(config.output.path))
         try:
-            run(config)
+            with applied(variables, config):
+                run(config)
         except GradmillError as error:
+            if len(jobs) == 1:
+                raise
             log.error("Job %d failed: %s", number, redact(str(error)))
             failures.append(error)
     if failures:
-        summary = GradmillError(f"{len(failures)} of {len(configs)} jobs failed. The first: {failures[0]}")
+        summary = GradmillError(f"{len(failures)} of {len(jobs)} jobs failed. The first: {failures[0]}")
         summary.exit_code = failures[0].exit_code
         raise summary

@@ -26,7 +26,7 @@ class Allocation:
 
     def slots(self, node: Node) -> int:
         """How many workers fit on the node."""
-        by_gpus = int(node.gpus) * _times(1, self.gpus) if self.gpus else math.inf
+        by_gpus = _by_gpus(node, self.gpus) if self.gpus else math.inf
         return int(min(_times(node.cpus, self.cpus), by_gpus, _times(node.memory, self.memory)))
 
     def threads(self, node: Node, busy: int | None = None) -> int:
@@ -52,7 +52,7 @@ def allocate(config: ClusterConfig, nodes: list[Node], footprint: int, embedded:
     if gpus is None:
         gpus = 1 if any(node.gpus for node in nodes) else 0
     if gpus:
-        shares = [node.cpus / (node.gpus * _times(1, gpus)) for node in nodes if node.gpus]
+        shares = [node.cpus / _by_gpus(node, gpus) for node in nodes if _by_gpus(node, gpus)]
         shape = Allocation(0, config.cpus_per_worker or _round_down(min([1, *shares])), gpus, 0)
         return Allocation(config.workers or max(1, sum(map(shape.slots, nodes))), shape.cpus, gpus, 0)
 
@@ -71,6 +71,11 @@ def allocate(config: ClusterConfig, nodes: list[Node], footprint: int, embedded:
     if embedded and workers > largest and not config.cpus_per_worker:
         cpus = _round_down(largest / workers)
     return Allocation(workers, cpus, 0, memory)
+
+
+def _by_gpus(node: Node, gpus: float) -> float:
+    """A share of a GPU cannot lie across two."""
+    return int(node.gpus) * _times(1, gpus) if gpus < 1 else _times(node.gpus, gpus)
 
 
 def _times(whole: float, part: float) -> float:

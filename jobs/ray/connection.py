@@ -68,6 +68,7 @@ def keep_local() -> None:
     """Settings for this process and its children, which Ray reads when it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # binds Ray to 127.0.0.1, on Linux too
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or under `uv run` Ray would zip the working directory
     os.environ.setdefault("RAY_AUTH_MODE", "token")  # keeps the machine's other users off Ray's ports
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from gradmill.errors import Outage, RunFailed
+from gradmill.stages.hardware import most_threads
 from gradmill.stages.schedule import Schedule
 from gradmill.stages.stage import Failure
 
@@ -116,8 +117,10 @@ class Dispatcher:
         elif len(self.joined) < self.schedule.left:
             self.joined.add(actor)
             busy = len(self.schedule.stage.items) if self.crew.embedded else None
-            threads = self.crew.config.cpus_per_worker or actor.allocation.threads(actor.node, busy)
-            actor.prepare(self.crew.setup, self.prepare, threads)
+            threads = actor.allocation.threads(actor.node, busy)
+            if self.crew.embedded:
+                threads = min(threads, most_threads() or threads)
+            actor.prepare(self.crew.setup, self.prepare, self.crew.config.cpus_per_worker or threads)
 
     def _lose(self, actor: Actor, failure: Failure) -> None:
         self.crew.remove(actor)

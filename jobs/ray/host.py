@@ -1,6 +1,7 @@
 """Inside a worker process: it takes its devices, caps its memory, and does what the driver sends."""
 
 import logging
+import math
 import os
 import socket
 import sys
@@ -73,13 +74,14 @@ class Host:
             os.chdir(setup.directory)
         if setup.code:
             setup.code.install()
-        device = _pin_gpu(gpus, setup.memory_cap) if gpus else "cpu"
-        if setup.memory_cap and device == "cpu":
+        live = unpack(setup.live)
+        devices = _pin_gpus(gpus, setup.memory_cap) if gpus else ["cpu"]
+        if setup.memory_cap and devices == ["cpu"]:
             memory = _cap_memory(setup.memory_cap)
         else:
             memory -= psutil.Process().memory_info().rss
-        self.worker = Worker([device], max(memory, 2**26), progress=self._progress)
-        return unpack(setup.live)
+        self.worker = Worker(devices, max(memory, 2**26), progress=self._progress)
+        return live
 
     def _use_threads(self, threads: int) -> None:
         self.worker.threads = threads
@@ -97,17 +99,19 @@ def _guarded(action: Callable[[], Any]) -> Any:
         return Failure.of(error)
 
 
-def _pin_gpu(share: float, cap: int | None) -> str:
+def _pin_gpus(gpus: float, cap: int | None) -> list[str]:
     """Ray has hidden every GPU but this worker's own."""
     import torch
 
-    if not torch.cuda.is_available():
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
         log.warning("Ray gave this worker a GPU, but torch %s sees none, so it computes on the CPU.", torch.__version__)
-        return "cpu"
-    fraction = min(share, cap / torch.cuda.get_device_properties(0).total_memory if cap else 1)
-    if fraction < 1:
-        torch.cuda.set_per_process_memory_fraction(float(fraction), 0)
-    return "cuda:0"
+        return ["cpu"]
+    backend, indices = torch.get_device_module(accelerator), range(math.ceil(gpus))
+    for index in indices:
+        if (fraction := min(gpus, cap / backend.mem_get_info(index)[1] if cap else 1)) < 1:
+            backend.set_per_process_memory_fraction(float(fraction), index)
+    return [f"{accelerator.type}:{index}" for index in indices]
 
 
 def _cap_memory(cap: int) -> int:

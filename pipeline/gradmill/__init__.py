@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gradmill.spec import Sketch as Sketch
     from gradmill.store.reader import open_run as open_run
     from gradmill.training.recorder import Recorder as Recorder
+    from gradmill.training.trainer import record as record
     from gradmill.valuation.scores import open_scores as open_scores
 
 # Loaded on first use, so that `gradmill --help` and reading a run do not wait for torch.
@@ -36,6 +37,7 @@ _HOMES = {
     "input_grad": "engine.functional",
     "open_run": "store.reader",
     "open_scores": "valuation.scores",
+    "record": "training.trainer",
     "register_rule": "engine.rules.registry",
     "score": "api",
     "value": "api",

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 _OUT_OF_MEMORY = (
@@ -67,6 +67,17 @@ class SampleTooLarge(RunFailed):
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
         self.row = row
+
+
+class DeviceFault(RunFailed):
+    """A device failed while it held the samples with these `ids`. The process cannot use it again."""
+
+    def __init__(self, cause: str, ids: Sequence[int | str] = ()) -> None:
+        super().__init__(cause)
+        self.cause, self.ids = cause, list(ids)
+
+    def __str__(self) -> str:
+        return f"The device failed on one of the samples {listed(map(repr, self.ids))}: {self.cause}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

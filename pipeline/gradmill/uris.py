@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 _ARROW_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
+_S3_SILENCE_SECONDS = 300
 _URI = re.compile(r"[A-Za-z][\w+.:-]*://")
 _QUERY = re.compile(r"\?[\w.-]+=.*$")  # a lone `?` is a glob's wildcard
 # People paste secret keys with their slashes unescaped. Azure's `container@account` holds no secret.
@@ -96,6 +97,10 @@ def _open_arrow(uri: str) -> "tuple[FileSystem, str]":
     scheme, _, rest = base.partition("://")
     authority, _, path = rest.partition("/")
     filesystem, inner = fs.FileSystem.from_uri(f"{scheme}://{authority}/{quote(path, safe='/%')}{query}")
+    if isinstance(filesystem, fs.S3FileSystem):
+        # A rename is a copy, during which the server is silent. By default Arrow would ask again after three seconds.
+        rebuild, (options,) = filesystem.__reduce__()
+        filesystem = rebuild(options | {"request_timeout": _S3_SILENCE_SECONDS})
     return filesystem, inner
 
 

@@ -58,8 +58,8 @@ def test_the_table_equals_a_plain_loop(config, tmp_path):
 def test_rows_keep_their_order_whatever_the_batches(config, monkeypatch, window):
     batches = Task.batches
 
-    def shuffled(task, rows):
-        for indices, batch in batches(task, rows):
+    def shuffled(task, rows, encoded=None):
+        for indices, batch in batches(task, rows, encoded):
             for chosen in np.array_split(np.random.default_rng(0).permutation(len(indices)), min(3, len(indices))):
                 yield [indices[at] for at in chosen], batch.select_rows(chosen.tolist())
 

@@ -122,3 +122,19 @@ def test_nudging_moves_each_weight_by_one_step_and_back():
         assert (model.weight != before).all() and torch.allclose(model.weight, before, rtol=2e-7, atol=0)
         raise KeyboardInterrupt
     assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_runs_of_other_code_cannot_be_scored_against_each_other(tmp_path, images):
+    def run(name, slope, side):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.LeakyReLU(slope), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        samples = TensorDataset(torch.randn(5, 1, side, side), torch.arange(5) % 3) if images else data(side)
+        return str(gradmill.extract(model=model if images else Net(slope), data=samples, output=tmp_path / name).folder)
+
+    train = run("train", 0.01, 8)
+    assert len(gradmill.score(train, run("same", 0.01, 6), output=tmp_path / "a").values()) == len(
+        gradmill.open_run(train)
+    )
+    with pytest.raises(Refusal, match="the model's code: it gave other outputs"):
+        gradmill.score(train, run("other", 0.9, 6), output=tmp_path / "b")

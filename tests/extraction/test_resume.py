@@ -4,23 +4,27 @@ import os
 import random
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import gradmill
 from gradmill.errors import Refusal, RunFailed, RunLocked
+from gradmill.extraction.extraction import Extraction
 from gradmill.stages.stage import Failure
 from gradmill.store.folder import DiskFull, Folder
 from gradmill.store.health import status, verify
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import Manifest
 from tests.extraction.helpers import (
+    Net,
     assert_exact,
     by_hand,
     changed,
     do,
     extract_in_process,
+    in_process,
     job,
     parts_of,
     save_table,
@@ -271,7 +275,7 @@ def test_a_run_on_s3_survives_errors_and_keeps_its_credentials_to_itself(config,
         Folder(s3.uri("in")).write("train.parquet", file.read())
     remote = changed(config, data__path=s3.uri("in/train.parquet"), output__path=s3.uri("run"))
     s3.fail("PUT", "part-00002.parquet", times=10**6)
-    with pytest.raises(RunFailed, match="Outage") as caught:
+    with pytest.raises(RunFailed, match="Cannot write to") as caught:
         extract_in_process(remote)
     assert (status(s3.uri("run")).state, status(s3.uri("run")).rows) == ("stopped", 25)
     s3.fail("PUT", "_manifest", times=2)
@@ -282,3 +286,37 @@ def test_a_run_on_s3_survives_errors_and_keeps_its_credentials_to_itself(config,
     assert len(pd.read_parquet(f"{s3.bucket}/run", filesystem=s3.filesystem)) == 35
     shown = [caught.value, summary, caplog.text, status(s3.uri("run")), Folder(s3.uri("run")).read("_manifest.json")]
     assert not any(secret in str(text) for text in shown for secret in (KEY, SECRET, "real-secret"))
+
+
+def test_a_file_that_changes_after_its_last_shard_was_read_gives_no_success(config, tmp_path):
+    @by_hand(config, stops=pytest.raises(RunFailed, match=r"changed while it was being read: train\.parquet"))
+    def _(stage, worker):
+        do(stage, worker, stage.items)
+        save_table(tmp_path / "train.parquet", 35, seed=1)
+
+    assert not (tmp_path / "run" / "_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("place", ["{}/run", "memory://{}/run"])
+def test_an_open_run_never_mixes_rows_from_before_and_after_an_update(config, tmp_path, place):
+    config = changed(config, data__on_change="update", output__path=place.format(tmp_path))
+    extract_in_process(config)
+    run = gradmill.open_run(config.output.path)
+    run.to_arrow(["sample_id"])
+    save_table(tmp_path / "train.parquet", 35, seed=1)
+    assert extract_in_process(config).plan.manifest.size == run.manifest.size
+    with pytest.raises(RunFailed, match="written again after this run was opened"):
+        run.gradients()
+
+
+def test_a_passing_outage_is_tried_again_and_leaves_no_status(config, monkeypatch):
+    forward, faults = Net.forward, [ConnectionResetError("reset by peer")]
+
+    def stumbling(model, x):
+        if faults and len(parts_of(Path(config.output.path))) == 1:
+            raise faults.pop()
+        return forward(model, x)
+
+    monkeypatch.setattr(Net, "forward", stumbling)
+    assert Extraction(config, in_process(retries=1)).produce().plan.manifest.retries == 1
+    assert_exact(config)

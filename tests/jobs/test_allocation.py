@@ -25,6 +25,7 @@ HEAD = Node(0, 0, 8 * GB)
         ({"gpus_per_worker": 0.3}, [Node(2, 2, 256 * GB)], (6, 0.333, 0.3)),
         ({}, [HEAD, Node(16, 8, 99 * GB), Node(8, 1, 99 * GB), Node(64, 0, 99 * GB)], (9, 1, 1)),
         ({"workers": 4}, [HEAD, Node(6, 0, 99 * GB), Node(10, 0, 99 * GB)], (4, 3, 0)),
+        ({"gpus_per_worker": 2}, [HEAD, Node(16, 8, 99 * GB), Node(8, 3, 99 * GB), Node(8, 1, 99 * GB)], (5, 1, 2)),
         ({"gpus_per_worker": 1}, [HEAD, HEAD], (1, 1, 1)),
         ({"workers": 50}, [HEAD, HEAD], (50, 1, 0)),
     ],

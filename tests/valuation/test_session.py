@@ -182,3 +182,25 @@ def test_damaged_intermediate_results_are_never_used(tmp_path, config):
 def test_a_second_job_on_the_folder(config):
     with Lock(ScoresFolder(config.output.path)), pytest.raises(RunLocked):
         run_scoring(config)
+
+
+def test_a_worker_that_outlives_its_driver_leaves_newer_scores_alone(tmp_path, config):
+    left = []
+
+    def dies(stage, worker):
+        left.extend([worker, stage.items[0]])
+        raise KeyboardInterrupt
+
+    config.method = "dot"
+    with pytest.raises(KeyboardInterrupt):
+        run_scoring(config, Scripted(dies))
+    newer = score(config.train, config.query, output=config.output.path, method="cosine").values()
+    with pytest.raises(RunFailed, match="no longer holds"):
+        left[0].run(left[1])
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "scores/values"), newer)
+
+
+def test_trak_needs_margins_in_the_query_run_too(tmp_path, config):
+    train = write_run(tmp_path / "margins", TRAIN, config={"task": {"margin": True}})
+    with pytest.raises(Refusal, match="query holds those of the loss"):
+        score(train, config.query, output=tmp_path / "s", method="trak")

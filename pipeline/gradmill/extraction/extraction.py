@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradmill.errors import Refusal, RunFailed, listed
+from gradmill.errors import DeviceFault, Refusal, RunFailed, listed
 from gradmill.extraction.config import ExtractionConfig
-from gradmill.extraction.plan import Plan, make_plan
+from gradmill.extraction.estimate import estimate
+from gradmill.extraction.plan import Plan, ask_about_rows, make_plan
 from gradmill.extraction.shard import Assignment, ShardResult, ShardSpec, ShardWork, too_many_errors
 from gradmill.extraction.summary import describe_result, parameter_notes
 from gradmill.schemas import decode_schema
@@ -43,6 +44,14 @@ class Extraction(Output):
     def __str__(self) -> str:
         return describe_result(self.plan, self.computed, self.seconds)
 
+    def estimate(self) -> list[str]:
+        """Lines about the time and the memory that the planned work will take."""
+        plan = self.plan
+        if not plan.pending:
+            return []
+        question = partial(estimate, plan.setup, plan.pending_rows, plan.row_bytes)
+        return ask_about_rows(self.executor, plan.setup, "the estimate", question)
+
     def _check_room(self) -> None:
         self.plan.check_room()
 
@@ -56,6 +65,8 @@ class Extraction(Output):
             self.seconds = self.executor.run(self._shards(claim))
             self._finish()
         except BaseException as error:
+            if isinstance(error, DeviceFault):
+                self.plan.manifest.device_faults = self.plan.setup.faults.to_json()
             self._ledger.stop(str(error) or type(error).__name__)
             raise
 
@@ -65,6 +76,7 @@ class Extraction(Output):
             log.warning("%s", note)
         if self.plan.obsolete:
             log.info("Deleting parts that are damaged, out of date or overwritten: %s", listed(self.plan.obsolete))
+        manifest.device_faults = {}
         self._ledger = Ledger(self.folder, manifest, lock)
         self._ledger.begin(self.plan.obsolete)
         self._errors = manifest.statuses.get(Status.ERROR, 0)
@@ -84,9 +96,10 @@ class Extraction(Output):
         )
         return Stage(
             prepare=partial(ShardWork, spec),
-            items=[Assignment(name, shard) for name, shard in plan.pending.items()],
+            items=[Assignment(name, shard, plan.setup.faults) for name, shard in plan.pending.items()],
             record=self._record,
             note_retry=self._note_retry,
+            learn=self._learn,
             title=f"Computing {plan.pending_rows:,} of {plan.rows:,} rows",
             footprint=_PROCESS_BYTES + 3 * plan.model.bytes,  # the weights, the audit's gradient, and activations
         )
@@ -111,6 +124,13 @@ class Extraction(Output):
         self._ledger.note("retry", f"{assignment}: {failure.summary}")
         self._ledger.save_if_due()
 
+    def _learn(self, fault: DeviceFault) -> bool:
+        faults = self.plan.setup.faults
+        if len(faults.culprits) > self._allowed_errors:
+            examples = [f"{sample!r}: {error}" for sample, error in faults.culprits.items()][:3]
+            raise too_many_errors(len(faults.culprits), self.config.output.max_error_share, examples)
+        return faults.learn(fault)
+
     def _check_errors(self) -> None:
         if self._errors > self._allowed_errors:
             examples = failure_examples(self.folder, self.plan.manifest, Status.ERROR)
@@ -124,5 +144,6 @@ class Extraction(Output):
         if not manifest.statuses.get(Status.OK):
             examples = "".join(f"\n  sample {example}" for example in failure_examples(folder, manifest))
             raise RunFailed(f"No sample has a gradient: {describe_statuses(manifest.statuses)}.{examples}")
+        self.plan.check_data()
         manifest.mean_gradient_norm = mean_gradient_norm(folder, manifest)
         self._ledger.finish()

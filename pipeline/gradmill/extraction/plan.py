@@ -1,5 +1,6 @@
 """What an extraction would do, and every refusal that can come before the work. It writes nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,20 +10,22 @@ from gradmill.data.facts import Facts
 from gradmill.data.shards import Shard
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
-from gradmill.errors import Refusal, readable
+from gradmill.errors import DeviceFault, Refusal, RunFailed, listed, readable
 from gradmill.extraction import identity, recheck, revision, sizes
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.previous import StoredRun
 from gradmill.extraction.setup import Setup, with_absolute_paths
 from gradmill.extraction.trial import ModelDescription, describe_model, run_trial
 from gradmill.schemas import encode_schema
-from gradmill.stages.executor import Executor
+from gradmill.stages.executor import Answer, Executor
+from gradmill.stages.worker import Worker
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import Manifest, Parameter
 from gradmill.store.rows import MAX_WIDTH, make_schema
 from gradmill.tasks.config import data_needs
 
 _S3_COPY_BYTES = 5 << 30  # the largest object that S3 renames in one request
+_MOST_EARLY_CULPRITS = 4  # more faults among the first rows point to the model, and not to its samples
 
 
 @dataclass
@@ -48,6 +51,18 @@ class Plan:
     def pending_bytes(self) -> int:
         """With each part's mean, which is as large as a row."""
         return (self.pending_rows + min(len(self.pending), self.pending_rows // 8)) * self.row_bytes
+
+    def check_data(self) -> None:
+        """At the end: raises if a file has changed since the plan, since the parts might hold rows of both versions."""
+        if self.setup.config.data.build is None:
+            known = revision.known_files(Shard.from_json(part.shard) for part in self.manifest.parts.values())
+            config = self.setup.config
+            now = open_source(config.data, data_needs(config.model, config.task)).files(known)
+            if changed := [name for name, mark in known.items() if now.get(name) != mark]:
+                raise RunFailed(
+                    f"The data changed while it was being read: {listed(changed)}. "
+                    "Once it is complete, run again with data.on_change=update."
+                )
 
     def check_room(self) -> None:
         """Refuses an output that would not fit."""
@@ -87,7 +102,7 @@ def make_plan(config: ExtractionConfig, folder: Folder, executor: Executor, layo
     stored.check_files(files)
     facts = source.describe(Facts.from_json(stored.manifest.facts) if stored.manifest else None)
 
-    setup = Setup(with_absolute_paths(config), facts, drivers_source=source)
+    setup = Setup(with_absolute_paths(config), facts, faults=stored.device_faults(), drivers_source=source)
     layout = layout or (stored.manifest.layout if stored.manifest else [])
     model = executor.ask("loading the model", partial(describe_model, setup, layout))
     setup.names = tuple(entry.name for entry in model.layout)
@@ -95,23 +110,43 @@ def make_plan(config: ExtractionConfig, folder: Folder, executor: Executor, layo
 
     row_bytes = manifest.width * np.dtype(manifest.dtype).itemsize + sizes.SCALAR_BYTES
     has_work = manifest.parts.keys() != stored.shards.keys() or manifest.rows != facts.rows
+    batch_rows = None
     if has_work:
-        trial = executor.ask("the trial", partial(run_trial, setup, row_bytes))
+        trial = ask_about_rows(executor, setup, "the trial", partial(run_trial, setup, row_bytes))
         manifest.slow_parameters |= trial.slow_parameters
         manifest.unused_parameters = trial.unused_parameters
-        row_bytes += trial.other_bytes
+        manifest.responses = manifest.responses or trial.responses
+        manifest.warnings = list(dict.fromkeys([*manifest.warnings, *model.warnings, *trial.warnings]))
+        row_bytes, batch_rows = row_bytes + trial.other_bytes, trial.batch_rows
 
-    most = config.output.shard_rows or sizes.shard_rows(row_bytes, model.weights, facts.rows)
+    most = config.output.shard_rows or sizes.shard_rows(row_bytes, model.weights, facts.rows, batch_rows)
     shards = revision.revise(stored.shards, files, lambda names: source.plan(most, names))
     manifest.fingerprints["data"] = identity.data_fingerprint(shards.values())
     manifest.pending = {name: shard.to_json() for name, shard in shards.items() if name not in manifest.parts}
     obsolete = stored.settle(manifest)
 
     if (witnesses := recheck.witnesses(manifest)).parts:
-        differences = executor.ask("the check of stored rows", partial(recheck.row_differences, setup, witnesses))
+        differences = ask_about_rows(
+            executor, setup, "the check of stored rows", partial(recheck.row_differences, setup, witnesses)
+        )
         stored.refuse(differences, "The code, or something that it reads, has changed. Undo that, or give")
     pending = {name: shards[name] for name in manifest.pending}
     return Plan(setup, folder, manifest, pending, obsolete, row_bytes, model, stored.finished and not has_work)
+
+
+def ask_about_rows(executor: Executor, setup: Setup, name: str, question: Callable[[Worker], Answer]) -> Answer:
+    """Asks again after a fault on the device, for as long as that narrows the search for its sample."""
+    while True:
+        try:
+            return executor.ask(name, question)
+        except DeviceFault as fault:
+            if not executor.replaces_workers:
+                cure = "A worker of a cluster can be replaced, so run on Ray to have the sample found and left out."
+                raise Refusal(f"{fault}\n{cure} On a CPU, the error names its cause.") from None
+            if len(setup.faults.culprits) >= _MOST_EARLY_CULPRITS or not setup.faults.learn(fault):
+                raise Refusal(
+                    f"{fault}\nSo did others of the first samples. On a CPU, the error names its cause."
+                ) from None
 
 
 def _new_manifest(config: ExtractionConfig, source: Source, model: ModelDescription) -> Manifest:

@@ -7,6 +7,7 @@ from gradmill.data.shards import Shard
 from gradmill.errors import DifferentJob, listed
 from gradmill.extraction import identity, revision
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.faults import DeviceFaults
 from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.ledger import OtherFiles
@@ -32,6 +33,11 @@ class StoredRun:
             self.refuse(identity.config_differences(self.manifest, config))
             planned = {name: part.shard for name, part in self.manifest.parts.items()} | self.manifest.pending
             self.shards = {name: Shard.from_json(shard) for name, shard in planned.items()}
+
+    def device_faults(self) -> DeviceFaults:
+        """What the last attempt had learned of a fault on its device, if that is why it stopped."""
+        resumes = not self._config.output.overwrite
+        return DeviceFaults.from_json(self._found.device_faults if self._found and resumes else {})
 
     def check_files(self, files: Mapping[str, str]) -> None:
         """A file that no finished part was made from may change freely."""

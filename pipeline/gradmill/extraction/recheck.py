@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradmill.data.rows import joined
+from gradmill.data.rows import InputRows, joined
 from gradmill.data.shards import Shard
 from gradmill.extraction.compute import RowMaker
 from gradmill.extraction.setup import Setup
@@ -18,6 +18,7 @@ from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import Manifest
 from gradmill.store.reader import first_good_rows
+from gradmill.store.rows import OutputRows
 
 _PARTS, _ROWS = 4, 16
 _MOST_BYTES = 256 << 20  # of the gradients that are compared
@@ -29,6 +30,11 @@ _MARGIN = 4  # times the measured rounding
 class Computed:
     loss: np.ndarray
     gradient: np.ndarray  # [rows, width]; the norm alone where a run stores no more
+
+    @classmethod
+    def of(cls, rows: OutputRows, chosen: Any = slice(None)) -> "Computed":
+        gradient = rows.norm[:, None] if rows.gradient is None else rows.gradient
+        return cls(rows.loss[chosen].astype(np.float64), gradient[chosen].astype(np.float64))
 
     def errors(self, other: "Computed") -> tuple[np.ndarray, np.ndarray]:
         """Each row's relative difference in loss and in gradient. A well-fitted row's own size is mostly rounding."""
@@ -61,10 +67,9 @@ def row_differences(setup: Setup, manifest: Manifest, worker: Worker) -> list[st
     def computed() -> tuple[Computed, list[str]]:
         window = joined(windows)[:]
         rows = maker(window, maker.buffer(len(window)))
-        gradient = rows.norm[:, None] if rows.gradient is None else rows.gradient
         found = zip(ids, rows.status, rows.error)
         faults = [f"sample {id!r} was ok and is now {code}: {why}" for id, code, why in found if code != Status.OK]
-        return Computed(rows.loss.astype(np.float64), gradient.astype(np.float64)), faults
+        return Computed.of(rows), faults
 
     now, faults = computed()
     usual = max(_USUAL_ROUNDING[setup.config.model.dtype], _USUAL_ROUNDING[manifest.dtype])
@@ -90,7 +95,7 @@ def nudged(model: nn.Module) -> Iterator[None]:
             bits.bitwise_xor_(1)
 
 
-def _rows_at(maker: RowMaker, shard: Shard, positions: list[int]) -> list[Any]:
+def _rows_at(maker: RowMaker, shard: Shard, positions: list[int]) -> list[InputRows]:
     """The input rows at these places of a shard, each as a window of its own."""
     found, start = [], 0
     for window in maker.source.read(shard, min(positions[-1] + 1, 64)):

@@ -9,6 +9,7 @@ from gradmill.data.facts import Facts
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.faults import DeviceFaults
 from gradmill.stages.worker import Worker
 from gradmill.targets import as_json
 from gradmill.tasks.models.loading import LoadedModel, load
@@ -21,6 +22,7 @@ class Setup:
     facts: Facts
     names: tuple[str, ...] = ()  # of the selected parameters, as the run stores them
     quiet: bool = False  # the warnings about the model have been given
+    faults: DeviceFaults = field(default_factory=DeviceFaults)
     drivers_source: Source | None = field(default=None, repr=False)  # saves building a dataset twice in one process
 
     def __getstate__(self) -> dict[str, Any]:
@@ -28,7 +30,7 @@ class Setup:
 
     def model_on(self, worker: Worker) -> LoadedModel:
         model, task = self.config.model, self.config.task
-        return worker.keep("model", as_json([model, task]), lambda: load(model, task, worker.device, self.quiet))
+        return worker.keep("model", as_json([model, task]), lambda: load(model, task, worker.devices, self.quiet))
 
     def task_on(self, worker: Worker) -> tuple[Source, Task]:
         config, loaded = self.config, self.model_on(worker)
@@ -40,6 +42,10 @@ class Setup:
         return worker.keep("task", (id(loaded), config.output.path, self.facts), make)
 
 
+def _absolute(path: Any) -> Any:
+    return [*map(uris.absolute, path)] if isinstance(path, list | tuple) else path and uris.absolute(path)
+
+
 def with_absolute_paths(config: ExtractionConfig) -> ExtractionConfig:
     """A model's name that is no local path may be a hub's, and stays."""
     local: dict[str, Any] = {}
@@ -49,7 +55,7 @@ def with_absolute_paths(config: ExtractionConfig) -> ExtractionConfig:
             local[key] = path
     return ExtractionConfig(
         replace(config.model, **local),
-        replace(config.data, path=config.data.path and uris.absolute(config.data.path)),
+        replace(config.data, path=_absolute(config.data.path)),
         config.task,
         config.gradient,
         replace(config.output, path=uris.absolute(str(config.output.path))),

@@ -1,8 +1,9 @@
 """The work on one shard: source -> batch -> engine -> writer."""
 
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from gradmill.data.rows import InputRows
 from gradmill.data.shards import Shard
 from gradmill.errors import Refusal, RunFailed, is_out_of_memory, readable
 from gradmill.extraction.compute import RowMaker
+from gradmill.extraction.faults import DeviceFaults
 from gradmill.extraction.setup import Setup
 from gradmill.extraction.sizes import model_bytes, window_rows
 from gradmill.stages.output import Claim
@@ -22,7 +24,9 @@ from gradmill.store.parts import Part, recover
 from gradmill.store.rows import OutputRows
 from gradmill.store.writer import PartFormat, PartWriter
 from gradmill.tasks import fingerprints
+from gradmill.tasks.task import Encoded
 
+Windows = Generator[tuple[InputRows, Encoded | None], None, None]
 _FIRST_STEP = 16
 _OVERHEAD = 96 << 20  # a window of input, and a row group of the other columns
 
@@ -43,6 +47,7 @@ class ShardSpec:
 class Assignment:
     name: str  # of the part to write
     shard: Shard
+    faults: DeviceFaults
 
     @property
     def rows(self) -> int:
@@ -78,8 +83,8 @@ class ShardWork:
             )
         if memory is not None and device == "cpu":
             memory -= model_bytes(model)
-        self._memory = memory
-        self._window_rows = min(window_rows(spec.row_bytes, memory), spec.most_rows)
+        self._memory, self._worker = memory, worker
+        self._window_rows = min(window_rows(spec.row_bytes, memory, device), spec.most_rows)
         if memory is not None and device == "cpu":
             held = (3 * self._window_rows + 4) * spec.row_bytes  # two buffers, a batch out of order, and the mean
             memory = max(memory - held - _OVERHEAD, memory // 4, 1 << 24)
@@ -93,19 +98,22 @@ class ShardWork:
         if self._folder.exists(name) and (part := recover(self._folder, name, key)):
             return ShardResult(part)  # an earlier attempt died between finishing it and saying so
         maker, engine = self._maker, self._maker.engine
-        maker.needs_audit, maker.seconds = True, 0.0
+        maker.needs_audit, maker.seconds, maker.faults = True, 0.0, assignment.faults
         events_before, started = engine.out_of_memory_events, time.perf_counter()
         truncated = errors = 0
         waited = 0.0
         writes: list[Future[None]] = []
-        with PartWriter(self._folder, name, key, self._spec.part_format) as writer:
-            for window in self._windows(assignment):
+        windows = self._windows(assignment)
+        if self._worker.device != "cpu":  # on a CPU the engine has every core
+            windows = _ahead(windows)
+        with PartWriter(self._folder, name, key, self._spec.part_format) as writer, closing(windows):
+            for window, encoded in windows:
                 if len(writes) == len(self._buffers):
                     waiting_since = time.perf_counter()
                     writes.pop(0).result()
                     waited += time.perf_counter() - waiting_since
                 self._buffers.reverse()
-                rows = maker(window, self._buffers[0])
+                rows = maker(window, self._buffers[0], encoded)
                 self._pace(rows)
                 truncated += window.truncated
                 errors += rows.status.count(Status.ERROR)
@@ -126,13 +134,13 @@ class ShardWork:
         self._buffers.clear()
         self._buffers = self._allocate()
 
-    def _windows(self, assignment: Assignment) -> Iterator[InputRows]:
+    def _windows(self, assignment: Assignment) -> Windows:
         for window in self._maker.source.read(assignment.shard, self._window_rows):
             start = 0
             while start < len(window):
                 piece = window[start : start + self._step]
                 start += len(piece)
-                yield piece
+                yield piece, self._maker.task.encode(piece) if self._worker.device != "cpu" else None
 
     def _pace(self, rows: OutputRows) -> None:
         """Extra columns can grow with a sample's length, so windows grow only as the rows seen so far allow."""
@@ -141,7 +149,7 @@ class ShardWork:
                 max((cell.nbytes for cell in cells if cell is not None), default=0) for cells in rows.extra.values()
             )
             self._largest_row = max(self._largest_row, longest)
-            self._step = min(4 * self._step, window_rows(self._largest_row, self._memory))
+            self._step = min(4 * self._step, window_rows(self._largest_row, self._memory, self._worker.device))
 
     def _allocate(self) -> list[Tensor]:
         try:
@@ -158,3 +166,12 @@ class ShardWork:
         if writer.rows != assignment.rows:
             raise RunFailed(f"{assignment} was planned with {assignment.rows} rows, and {writer.rows} were read.")
         self._spec.claim.check(self._folder)
+
+
+def _ahead(windows: Windows) -> Windows:
+    """Reads, decodes and tokenizes the next window on another thread, while the device computes this one."""
+    with ThreadPoolExecutor(1, thread_name_prefix="gradmill-reader") as reader:
+        coming = reader.submit(next, windows, None)
+        while window := coming.result():
+            coming = reader.submit(next, windows, None)
+            yield window

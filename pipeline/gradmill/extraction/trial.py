@@ -3,9 +3,13 @@
 import logging
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from gradmill.engine.layout import Layout
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, is_out_of_memory
 from gradmill.extraction.compute import RowMaker
+from gradmill.extraction.faults import suspecting
+from gradmill.extraction.response import calls_of, responses
 from gradmill.extraction.setup import Setup
 from gradmill.extraction.sizes import model_bytes
 from gradmill.stages.worker import Worker
@@ -15,6 +19,7 @@ from gradmill.tasks import fingerprints
 
 log = logging.getLogger(__name__)
 _ROWS = 4
+_BATCH_ROWS = 256  # on an accelerator, of samples that are not tokens
 _MOST_BYTES = 1 << 30  # of the model, or of a row: beyond it, a backward pass on the driver's CPU takes minutes
 
 
@@ -24,6 +29,7 @@ class ModelDescription:
     fingerprints: dict[str, str]
     weights: int  # how many numbers the model has
     bytes: int
+    warnings: list[str]
 
 
 @dataclass
@@ -31,6 +37,9 @@ class Trial:
     slow_parameters: dict[str, str] = field(default_factory=dict)
     unused_parameters: list[str] = field(default_factory=list)
     other_bytes: int = 0  # of a row's extra and kept columns, on average
+    batch_rows: int | None = None  # how many rows fill a batch on an accelerator
+    responses: dict[str, list[float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 def describe_model(setup: Setup, stored: list[Parameter], worker: Worker) -> ModelDescription:
@@ -46,17 +55,16 @@ def describe_model(setup: Setup, stored: list[Parameter], worker: Worker) -> Mod
         renamed = {}
     marks = fingerprints.of_model(loaded, setup.config.model.build is not None, renamed)
     weights = sum(parameter.numel() for parameter in loaded.module.parameters())
-    return ModelDescription(layout, marks, weights, model_bytes(loaded.module))
+    return ModelDescription(layout, marks, weights, model_bytes(loaded.module), list(loaded.warnings))
 
 
 def run_trial(setup: Setup, gradient_bytes: int, worker: Worker) -> Trial:
     """Shows what is wrong with a job before anything is written."""
-    source, task = setup.task_on(worker)
-    if worker.is_driver and max(model_bytes(task.model), gradient_bytes) > _MOST_BYTES:
+    task = setup.task_on(worker)[1]
+    if is_too_large_for_the_driver(task.model, gradient_bytes, worker):
         log.info("The model is too large for a trial on the driver. The workers' first audits check it instead.")
         return Trial()
     try:
-        task.check(source.head())
         return _first_rows(setup, worker)
     except AuditFailed as error:
         raise Refusal(str(error)) from None
@@ -66,16 +74,34 @@ def run_trial(setup: Setup, gradient_bytes: int, worker: Worker) -> Trial:
         raise
 
 
+def is_too_large_for_the_driver(model: nn.Module, gradient_bytes: int, worker: Worker) -> bool:
+    return worker.is_driver and max(model_bytes(model), gradient_bytes) > _MOST_BYTES
+
+
 def _first_rows(setup: Setup, worker: Worker) -> Trial:
-    source, task = setup.task_on(worker)
-    usable = sorted(row for rows, _ in task.batches(source.head()) for row in rows)[:_ROWS]
-    if not usable:
-        return Trial()
     maker = RowMaker(setup, worker)
-    maker.needs_audit = True
-    window = source.head(usable[-1] + 1)[usable[0] :]
-    rows = maker(window, maker.buffer(len(window)))
-    good = max(rows.status.count(Status.OK), 1)
-    extra = sum(cell.nbytes for cells in rows.extra.values() for cell in cells if cell is not None) // good
-    kept = sum(column.nbytes for column in window.kept.values()) // len(window)
-    return Trial(dict(maker.engine.slow_parameters), list(maker.engine.unused_parameters), extra + kept)
+    task, head = maker.task, maker.source.head()
+    for span in setup.faults.cut(head) if setup.faults.suspects else ():
+        if len(span) == 1:
+            maker(head[span.start : span.stop], maker.buffer(1))
+    with suspecting(head, head.usable(), worker.devices):
+        task.check(head)
+        batches = list(task.batches(head[:]))
+    if not (usable := sorted(row for rows, _ in batches for row in rows)[:_ROWS]):
+        return Trial()
+
+    window, maker.needs_audit = head[usable[0] : usable[-1] + 1], True
+    with calls_of(task.model) as calls:
+        rows = maker(window, maker.buffer(len(window)))
+    trial = Trial(dict(maker.engine.slow_parameters), list(maker.engine.unused_parameters))
+    trial.warnings = list(task.loaded.warnings)
+    extra = sum(cell.nbytes for cells in rows.extra.values() for cell in cells if cell is not None)
+    trial.other_bytes = extra // max(rows.status.count(Status.OK), 1)
+    trial.other_bytes += sum(column.nbytes for column in window.kept.values()) // len(window)
+    if worker.device != "cpu":
+        tokens = sum(batch["input_ids"].numel() for _, batch in batches if "input_ids" in batch)
+        count = sum(len(rows) for rows, _ in batches)
+        trial.batch_rows = max(1, task.budget.tokens * count // tokens) if tokens else _BATCH_ROWS
+    if calls and setup.config.model.build is not None:
+        trial.responses = responses(task.model, calls[0])
+    return trial

@@ -14,7 +14,7 @@ class ClusterConfig:
     address: str | None = None  # embedded Ray by default; else "auto" or a Ray address
     workers: int | None = None  # by default one for each GPU, else as the cores allow; 0 runs without Ray
     worker_memory: Any = None  # a cap for each worker, for example 2GB; on a GPU it caps the device's memory
-    gpus_per_worker: float | None = None  # by default 1 where the cluster has GPUs; 0.5 shares one, 0 uses none
+    gpus_per_worker: float | None = None  # by default 1 where the cluster has GPUs; 0.5 shares one; 2 splits a model
     cpus_per_worker: int | None = None  # by default the cores are divided between the workers
     retries: int = 3  # how often one shard is tried again after a lost worker or an error
     stall_timeout: float = 600  # seconds without progress before a worker is replaced; doubles with each retry
@@ -38,11 +38,8 @@ class ClusterConfig:
         for key in ("workers", "retries"):
             if (value := getattr(self, key)) is not None and value < 0:
                 raise Refusal(f"cluster.{key} must be 0 or more, not {value}.")
-        if self.gpus_per_worker is not None and not 0 <= self.gpus_per_worker <= 1:
-            raise Refusal(
-                f"cluster.gpus_per_worker must be between 0 and 1, not {self.gpus_per_worker}: "
-                "each worker holds the whole model on one device."
-            )
+        if (gpus := self.gpus_per_worker) is not None and not (0 <= gpus <= 1 or (gpus > 1 and gpus % 1 == 0)):
+            raise Refusal(f"cluster.gpus_per_worker is {gpus}. Give a share of one GPU, or a whole number of them.")
         if self.memory_cap is not None and self.memory_cap < 10**6:
             raise Refusal(
                 f"cluster.worker_memory={self.worker_memory} is {self.memory_cap} bytes. Add a unit, as in 2GB."

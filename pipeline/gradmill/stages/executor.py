@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from gradmill.errors import SampleTooLarge, is_resource_error
+from gradmill.errors import DeviceFault, SampleTooLarge, is_resource_error
 from gradmill.stages.config import ClusterConfig
 from gradmill.stages.hardware import local_devices, usable_cores
 from gradmill.stages.progress import Progress
@@ -22,6 +22,8 @@ Answer = TypeVar("Answer")
 
 class Executor(ABC):
     """It lives as long as a command. `close` ends its workers."""
+
+    replaces_workers = True  # which a fault on a device calls for
 
     def __init__(self, cluster: ClusterConfig, with_bar: bool) -> None:
         self.cluster, self.with_bar = cluster, with_bar
@@ -54,6 +56,8 @@ class Executor(ABC):
 class InProcess(Executor):
     """An unexpected error is raised as it is, so that a debugger stops at its cause."""
 
+    replaces_workers = False
+
     def __init__(self, cluster: ClusterConfig | None = None, device: str | None = None, with_bar: bool = False) -> None:
         super().__init__(cluster or ClusterConfig(), with_bar)
         devices = [device] if device else local_devices(self.cluster.gpus_per_worker)
@@ -77,6 +81,11 @@ class InProcess(Executor):
             under_way = 0
             try:
                 result = self.worker.run(schedule.stage.items[index], schedule.shrinks)
+            except DeviceFault as fault:
+                if schedule.stage.learn and schedule.stage.learn(fault):
+                    advice = "This process cannot use the device again. The same command goes on, and finds the sample."
+                    raise DeviceFault(f"{fault.cause}\n{advice}", fault.ids) from None
+                raise
             except Exception as error:
                 if not (isinstance(error, SampleTooLarge) or is_resource_error(error)):
                     raise

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from gradmill import uris
-from gradmill.errors import Outage, Refusal, RunFailed
+from gradmill.errors import Refusal, RunFailed
 from gradmill.stages.executor import Executor
 from gradmill.store.folder import Folder
 from gradmill.store.lock import Lock, holder, is_held_by, locked_by
@@ -32,8 +32,6 @@ class Claim:
             try:
                 if is_held_by(Folder(self.path), self.token):
                     return
-            except Outage:
-                raise
             except Refusal as error:
                 problem = str(error)
             time.sleep(0.5)

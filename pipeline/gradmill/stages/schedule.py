@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from typing import Any
 
-from gradmill.errors import GradmillError, Outage, RunFailed, SampleTooLarge
+from gradmill.errors import DeviceFault, GradmillError, Outage, RunFailed, SampleTooLarge
 from gradmill.stages.progress import Progress, rows_of
 from gradmill.stages.stage import Failure, Stage
 
@@ -44,7 +44,11 @@ class Schedule:
             self._too_large.append(str(failure.error))
             self.left -= 1
             return
-        if failure.error and not isinstance(failure.error, Outage):
+        item = self.stage.items[index]
+        if isinstance(failure.error, DeviceFault) and self.stage.learn:
+            if self.stage.learn(failure.error):  # that is progress, so it uses up no retry
+                return self._retry(index, failure, delay=0)
+        elif failure.error and not isinstance(failure.error, Outage):
             raise failure.error
         delay = 2 ** self.attempts[index]
         if failure.died or failure.out_of_memory:
@@ -53,18 +57,19 @@ class Schedule:
             self.shrinks = max(self.shrinks, 1 + 3 * self._deaths[index])
             self._deaths[index] += 1
             delay = 0
-        item = self.stage.items[index]
         self.attempts[index] += 1
         if self.attempts[index] <= self.retries:
-            log.warning("Trying %s again: %s", item, failure.summary)
-            self._delayed[index] = time.monotonic() + delay
-            self.stage.note_retry(item, failure)
-            return
+            return self._retry(index, failure, delay)
         log.error("%sGiving up on %s.", "" if failure.error else failure.trace, item)
         self._given_up.append(f"{item} failed {self.attempts[index]} times. The last time: {failure.summary}")
         self.left -= 1
         if len(self._given_up) >= _MOST_GIVEN_UP:
             self.check()
+
+    def _retry(self, index: int, failure: Failure, delay: float) -> None:
+        log.warning("Trying %s again: %s", self.stage.items[index], failure.summary)
+        self._delayed[index] = time.monotonic() + delay
+        self.stage.note_retry(self.stage.items[index], failure)
 
     def check(self) -> None:
         """Raises if any item was left undone."""

@@ -14,11 +14,13 @@ import pyarrow as pa
 from pyarrow import fs
 
 from gradmill import uris
-from gradmill.errors import Outage, Refusal, RunFailed
+from gradmill.errors import GradmillError, Outage, Refusal, RunFailed
 
 _T = TypeVar("_T")
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.tmp")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.ELOOP)
+_REFUSED_BY_S3 = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH")
 RETRY_PAUSES = (0.2, 1.0, 4.0)  # seconds between the attempts at a request to an object store
 
 
@@ -26,10 +28,16 @@ class DiskFull(RunFailed):
     """There is no room to write. Another attempt would fail too."""
 
 
+def is_mistake(error: OSError) -> bool:
+    """Whether the path or the credentials are wrong, which no later attempt can mend."""
+    return error.errno in _FORBIDDEN or any(code in str(error) for code in _REFUSED_BY_S3)
+
+
 class Folder:
     def __init__(self, location: uris.Location) -> None:
         self.filesystem, self.path = uris.resolve(location)
         self.is_local = isinstance(self.filesystem, fs.LocalFileSystem)
+        self.stamps: dict[str, tuple[int | None, str | None]] = {}  # each part's time and key when it was last read
         self._shown = uris.redact(os.fspath(location))
         if self.is_local and not os.path.isdir(nearest := self._nearest_existing()):
             raise Refusal(f"{nearest} is a file, and a run is a folder. Give another path.")
@@ -102,12 +110,16 @@ class Folder:
         """The room left on the disk. An object store has no such limit."""
         return shutil.disk_usage(self._nearest_existing()).free if self.is_local else None
 
-    def explain(self, action: str, error: OSError) -> RunFailed:
+    def explain(self, action: str, error: OSError) -> GradmillError:
         """A file system's error as one that names the folder, without its credentials."""
         if error.errno in _NO_ROOM:
             return DiskFull(
                 f"No room is left to write to {self} ({os.strerror(error.errno)}). The finished parts are intact: "
                 "free some space, and the same command resumes."
+            )
+        if is_mistake(error):
+            return Refusal(
+                uris.redact(f"Cannot {action} {self}: {error}\nCheck the path and the permission to use it.")
             )
         return Outage(uris.redact(f"Cannot {action} {self}: {error}"))
 
@@ -132,7 +144,11 @@ class Folder:
             else:
                 with self.filesystem.open_output_stream(draft, compression=None) as stream:
                     yield stream
-                self.filesystem.move(draft, self.path_of(name))
+                try:
+                    self.filesystem.move(draft, self.path_of(name))
+                except NotImplementedError:  # Azure renames only with a hierarchical namespace; a copy is atomic too
+                    self.filesystem.copy_file(draft, self.path_of(name))
+                    self.filesystem.delete_file(draft)
         except BaseException:
             with suppress(OSError):
                 self.filesystem.delete_file(draft)
@@ -146,6 +162,6 @@ class Folder:
             except OSError as error:
                 if may_be_missing and isinstance(error, FileNotFoundError):
                     raise
-                if not pauses:
+                if not pauses or is_mistake(error):
                     raise self.explain(action, error) from None
             time.sleep(pauses.pop(0))

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
-from gradmill.errors import RunFailed, RunLocked
+from gradmill.errors import GradmillError, RunLocked
 from gradmill.store.folder import Folder
 
 if sys.platform != "win32":
@@ -145,14 +145,14 @@ class Lock:
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(LEASE_SECONDS / _RENEWALS):
-            with suppress(RunFailed):  # an outage matters only if a rival takes over meanwhile
+            with suppress(GradmillError):  # an outage matters only if a rival takes over meanwhile
                 if not self._folder.exists(self._lease):
                     self._lost = True
                     return
                 self._renew()
 
     def _drop_lease(self) -> None:
-        with suppress(RunFailed):  # it runs out by itself
+        with suppress(GradmillError):  # it runs out by itself
             self._folder.delete(self._lease)
 
 

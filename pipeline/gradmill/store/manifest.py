@@ -69,6 +69,9 @@ class Manifest:
     mean_gradient_norm: float | None = None
     slow_parameters: dict[str, str] = field(default_factory=dict)
     unused_parameters: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # about the model, for whoever reads the results
+    responses: dict[str, list[float]] = field(default_factory=dict)  # a built model's outputs on made-up inputs
+    device_faults: dict[str, list[Any]] = field(default_factory=dict)  # the search for a sample that stopped the run
     retries: int = 0
     out_of_memory_events: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: {"read": 0.0, "compute": 0.0, "write": 0.0})

@@ -18,7 +18,7 @@ from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import MANIFEST, SUCCESS, Manifest, Parameter
 from gradmill.store.parquet import pages
-from gradmill.store.parts import Part
+from gradmill.store.parts import Part, checksum, note_of
 from gradmill.uris import Location
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Run:
         self.folder = Folder(path)
         manifest = Manifest.load(self.folder)
         self.entries = self.folder.entries()
+        self.folder.stamps = {name: (info.mtime_ns, None) for name, info in self.entries.items()}
         if manifest is None:
             runs = [name for name in sorted(self.entries)[:100] if self._holds_run(name)]
             hint = f"It has runs in {', '.join(runs)}." if runs else "Give the output.path of an extraction."
@@ -200,13 +201,25 @@ def _cut(file: pq.ParquetFile, span: range) -> Iterator[tuple[int, slice]]:
         first += count
 
 
+def _check_not_replaced(folder: Folder, part: Part, file: pq.ParquetFile) -> None:
+    """A part that an update has written again may have the same size. A copy has another time, and the same bytes."""
+    changed = folder.filesystem.get_file_info(folder.path_of(part.name)).mtime_ns
+    stamp = changed, (note_of(file.metadata) or {}).get("key")
+    before = folder.stamps.setdefault(part.name, stamp)
+    if before not in (stamp, (changed, None)) and checksum(folder, part.name)[1] != part.xxh3:
+        raise ValueError("it was written again after this run was opened")
+    folder.stamps[part.name] = stamp
+
+
 @contextmanager
 def open_part(folder: Folder, part: Part) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
     try:
         with folder.open(part.name) as raw:
             if raw.size() != part.bytes:
                 raise ValueError(f"it has {raw.size():,} bytes, not {part.bytes:,}")
-            yield raw, pq.ParquetFile(raw)
+            file = pq.ParquetFile(raw)
+            _check_not_replaced(folder, part, file)
+            yield raw, file
     except (FileNotFoundError, ValueError, LookupError) as error:
         raise RunFailed(
             f"{part.name} of {folder} is missing, damaged or was replaced ({error}). `gradmill verify` checks every "

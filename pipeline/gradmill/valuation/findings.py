@@ -60,7 +60,13 @@ def collect_findings(
     train_data, query_data = data or (None, None)
     train_previews = Previews(pair.train, train_data, [row["sample_id"] for row in shown])
     query_previews = Previews(pair.query, query_data, [query.row["sample_id"] for query in queries])
-    notices = [manifest["approximation"], train_previews.notice, query_previews.notice, *left_out(manifest)]
+    notices = [
+        *pair.train.manifest.warnings,
+        manifest["approximation"],
+        train_previews.notice,
+        query_previews.notice,
+        *left_out(manifest),
+    ]
     return Findings(
         histograms=_histograms(folder, ["loss", "grad_norm", "self_influence", *["value"] * valued], len(pair.train)),
         suspects=suspects,

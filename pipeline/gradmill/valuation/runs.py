@@ -1,19 +1,23 @@
 """The runs that are scored together, and the checks that their gradients can be compared."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import xxhash
 
-from gradmill.errors import Refusal, listed
+from gradmill.errors import Refusal, listed, readable
 from gradmill.status import Status
 from gradmill.store.manifest import Manifest, digest
 from gradmill.store.reader import Run
 from gradmill.targets import LIVE
 from gradmill.uris import absolute
 from gradmill.valuation.config import ScoreConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,7 +33,8 @@ def open_pairs(config: ScoreConfig) -> list[Pair]:
     return [Pair(Run(str(p.train)), Run(p.query) if p.query else None, p.weight) for p in config.pairs]
 
 
-def check_pairs(config: ScoreConfig, pairs: list[Pair]) -> None:
+def check_pairs(config: ScoreConfig, pairs: list[Pair], one_job: bool = False) -> None:
+    """The runs of `one_job` have both been checked against its model already."""
     first = pairs[0]
     for pair in pairs:
         _check_run(pair.train)
@@ -37,22 +42,28 @@ def check_pairs(config: ScoreConfig, pairs: list[Pair]) -> None:
         if pair.query is not None and first.query is not None:
             _check_run(pair.query)
             _check_same_samples(first.query, pair.query)
-            if differences := list(_differences(pair.train.manifest, pair.query.manifest)):
+            differences = list(_differences(pair.train.manifest, pair.query.manifest))
+            if not (differences or one_job or _respond_alike(pair.train, pair.query)):
+                differences.append("the model's code: it gave other outputs for the same input")
+            if differences:
                 raise Refusal(
                     f"The gradients in {pair.train.folder} and {pair.query.folder} cannot be compared:\n"
                     + "".join(f"  {difference}\n" for difference in differences)
                     + "Extract both with the same model and gradient sections; `gradmill value` does that."
                 )
-        if config.method == "trak" and not has_margin(pair.train):
-            raise Refusal(
-                f"method=trak needs margin gradients, and {pair.train.folder} holds those of the loss. "
-                "Extract with task.margin=true, or use method=influence."
-            )
+        for run in (pair.train, pair.query) if config.method == "trak" else ():
+            if run is not None and not has_margin(run):
+                raise Refusal(
+                    f"method=trak needs margin gradients, and {run.folder} holds those of the loss. "
+                    "Extract with task.margin=true, or use method=influence."
+                )
+        if config.preconditioned:
+            _check_moment_fits(min(pair.train.manifest.width, config.max_width))
     config.check_columns(first.train.manifest.keep, None if first.query is None else first.query.manifest.keep)
     for run, names in ((first.train, config.sum_by), (first.query, [config.query_group] if config.query_group else [])):
         for name in names:
-            if run is not None and pa.types.is_nested(kind := run.schema.field(name).type):
-                raise Refusal(f"Cannot group by {name}, which holds {kind}. Give a column with one value in each row.")
+            if run is not None and not _can_be_text(kind := run.schema.field(name).type):
+                raise Refusal(f"Cannot group by {name}, which holds {kind}. Give a column of texts, numbers or dates.")
     for run in (run for pair in pairs for run in (pair.train, pair.query) if run is not None):
         if absolute(str(config.output.path)).startswith(absolute(str(run.folder)).partition("?")[0].rstrip("/") + "/"):
             raise Refusal(
@@ -73,6 +84,29 @@ def usable_rows(runs: list[Run]) -> np.ndarray:
     """Which rows have a gradient in every one of the runs."""
     masks = [run.to_arrow(["status"])["status"].to_numpy() == Status.OK.value for run in runs]
     return np.logical_and.reduce(masks)
+
+
+def _can_be_text(kind: pa.DataType) -> bool:
+    return not (pa.types.is_nested(kind) or "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType))
+
+
+def _check_moment_fits(width: int) -> None:
+    if (needed := 3 * 4 * width**2) > psutil.virtual_memory().total:  # the sum, a worker's part of it, and its factor
+        raise Refusal(
+            f"The second moment of {width:,} columns needs {readable(needed)}, which is more than this machine has. "
+            "Lower max_width, or leave it out."
+        )
+
+
+def _respond_alike(train: Run, query: Run) -> bool:
+    one, other = train.manifest.responses, query.manifest.responses
+    if (one or other) and not one.keys() & other.keys():
+        log.warning(
+            "The model's code in %s and %s could not be compared. It must be the same.", train.folder, query.folder
+        )
+    allowed = 0.1 if train.manifest.settings.get("model.dtype") in ("bfloat16", "float16") else 1e-3
+    pairs = [(np.array(one[key]), np.array(other[key])) for key in one.keys() & other.keys()]
+    return all(np.linalg.norm(a - b) <= allowed * np.linalg.norm(a) + 1e-12 for a, b in pairs)
 
 
 def _check_run(run: Run) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from gradmill.engine.chunking import free_memory
+from gradmill.engine.devices import free_memory
 from gradmill.errors import RunFailed
 from gradmill.stages.output import Claim
 from gradmill.stages.worker import Worker

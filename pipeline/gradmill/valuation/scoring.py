@@ -43,7 +43,7 @@ class Scoring(Output):
         ScoreConfig.validate(config)
         self.config, self.data = config, data
         self.pairs = open_pairs(config)
-        check_pairs(config, self.pairs)
+        check_pairs(config, self.pairs, one_job=data is not None)
         super().__init__(ScoresFolder(str(config.output.path)), str(config.output.path), executor)
         self.train, self.query = self.pairs[0].train, self.pairs[0].query
         self.settings = self._settings()
