@@ -8,12 +8,14 @@ BENCH_VENV ?= $(VENV)-bench
 # Where test-install keeps its clean environments: outside the checkout.
 INSTALLS ?= $(or $(TMPDIR),/tmp)/gradmill-installs-$(shell id -u)
 
+INSTALLED := $(foreach kind,wheel sdist git,$(INSTALLS)/$(kind)/.installed)
+
 BIN := "$(abspath $(VENV))/bin"
 PIP_INSTALL := -m pip install --quiet --constraint $(ROOT)/constraints.txt
 PYTEST := cd $(ROOT) && $(BIN)/python -m pytest
 SOURCES := $(shell cd $(ROOT) && find pipeline jobs conf -type f ! -name '*.pyc')
 
-.PHONY: extract score value lint test test-spark gpu test-install bench soak environments
+.PHONY: extract score value lint test test-spark gpu test-install test-lowest bench soak environments
 
 extract score value: $(VENV)/.with-hf
 	@set -f; exec $(BIN)/gradmill $@ $(if $(CONF),"$(CONF)") $(value ARGS)
@@ -28,13 +30,19 @@ lint: $(VENV)/.with-dev
 test-spark: $(VENV)/.with-dev $(VENV)/.with-spark
 	$(PYTEST) -m spark $(ARGS)
 
-# With the machine's own Python, which needs only torch, NumPy and pytest: nothing is installed.
+# With the machine's own Python: nothing is installed or downloaded. Each step runs whatever became of the one before.
 gpu:
-	cd $(ROOT) && export PYTHONPATH="$$PWD/pipeline" \
-		&& $(PYTHON) -m pytest tests/gpu && $(PYTHON) -m benchmarks.engine $(ARGS)
+	@cd $(ROOT) && export PYTHONPATH="$$PWD/pipeline$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 && failed=0; \
+	timeout 200 $(PYTHON) -m pytest -q tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 8")' 2> /dev/null) || failed=1; \
+	timeout 190 $(PYTHON) -m benchmarks.engine $(ARGS) || failed=1; \
+	timeout 90 $(PYTHON) -m benchmarks.device_job || failed=1; \
+	exit $$failed
 
-test-install: $(VENV)/.with-dev $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed
-	export GRADMILL_INSTALLS="$(abspath $(INSTALLS))" && $(PYTEST) -m install tests/test_install.py $(ARGS)
+test-install: $(VENV)/.with-dev $(INSTALLED)
+	export GRADMILL_INSTALLS="$(abspath $(INSTALLS))" && $(PYTEST) -m install tests/test_install.py -k "not lowest" $(ARGS)
+
+test-lowest: $(VENV)/.with-dev $(INSTALLS)/lowest/.installed
+	export GRADMILL_INSTALLS="$(abspath $(INSTALLS))" && $(PYTEST) -m install tests/test_install.py -k lowest $(ARGS)
 
 bench: $(BENCH_VENV)/.installed
 	cd $(ROOT) && "$(abspath $(BENCH_VENV))/bin/python" -m benchmarks $(ARGS)
@@ -43,7 +51,7 @@ soak: $(VENV)/.with-dev
 	cd $(ROOT) && $(BIN)/python -m benchmarks.soak $(ARGS)
 
 # All that the test targets download, so that they can then run without a network.
-environments: $(VENV)/.with-dev $(VENV)/.with-spark $(INSTALLS)/wheel/.installed $(INSTALLS)/git/.installed
+environments: $(VENV)/.with-dev $(VENV)/.with-spark $(INSTALLED) $(INSTALLS)/lowest/.installed
 
 $(VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradmill needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -67,6 +75,19 @@ $(INSTALLS)/wheel/.installed: $(addprefix $(ROOT)/,$(SOURCES)) $(VENV)/.with-dev
 	$(PYTHON) -m venv --clear $(@D)
 	$(BIN)/python -m build --outdir $(@D)/dist $(ROOT) > $(@D)/build.log
 	$(@D)/bin/python $(PIP_INSTALL) $(@D)/dist/*.whl
+	@touch $@
+
+$(INSTALLS)/sdist/.installed: $(INSTALLS)/wheel/.installed
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) $(INSTALLS)/wheel/dist/*.tar.gz
+	@touch $@
+
+# The lowest release of each dependency that pyproject.toml allows. torch stays as pinned: `make gpu` covers its bound.
+$(INSTALLS)/lowest/.installed: $(INSTALLS)/wheel/.installed
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' $(ROOT)/pyproject.toml | grep -v '^torch' > $(@D)/lowest.txt
+	grep '^torch==' $(ROOT)/constraints.txt >> $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt $(INSTALLS)/wheel/dist/*.whl
 	@touch $@
 
 # This one holds the last commit, whatever the working tree holds.

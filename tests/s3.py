@@ -57,7 +57,7 @@ class S3:
     def fail(self, method, pattern, times, code="OperationAborted", skip=0):
         """Fails `times` requests whose path and query match, after letting `skip` through.
 
-        The client itself retries `InternalError` and `SlowDown` a few times, and never `OperationAborted` or `AccessDenied`.
+        The client itself retries `InternalError` and `SlowDown` a few times, and no other code.
         """
         self._fault = {"method": method, "pattern": pattern, "times": times, "code": code, "skip": skip}
 

@@ -72,6 +72,14 @@ def test_the_python_page():
     assert [name for name in gradmill.__all__ if name not in documented] == []
 
 
+def test_the_page_on_jobs_from_python():
+    names = run_page("docs/scripts.md")
+    (x, y), net = names["train"].tensors, names["net"]
+    expected = by_loop(net, F.cross_entropy(net(x), y, reduction="none"))
+    np.testing.assert_allclose(names["gradients"], expected, atol=1e-5)
+    assert len(names["suspects"]) == 10
+
+
 def test_the_recipes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from last_layers import ResNet, digits
@@ -88,7 +96,7 @@ def test_the_recipes(monkeypatch):
 
 def test_the_rule_takes_its_function_off_the_slow_path():
     before = set(registry.RULES)
-    scale = run_page("docs/architecture.md")["Scale"]
+    scale = run_page("docs/engine.md")["Scale"]
     model, x = nn.ParameterList([torch.randn(4)]), torch.randn(6, 4)
 
     def slow_parameters():

@@ -1,4 +1,4 @@
-"""The built wheel and `pip install git+file://...`, each in a clean environment. `make test-install` makes those."""
+"""The wheel, the source archive and `pip install git+file://...`, each in a clean environment."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def gradmill(kind, *arguments, **options):
     return run(*arguments, command=[installed(kind) / "bin/gradmill"], env={"PYTHONPATH": ""}, **options)
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "lowest"])
 def test_a_users_config_runs_beside_their_own_pipeline_and_jobs(kind, tmp_path):
     project = Project(tmp_path, rows=30, shard_rows=10)
     assert gradmill(kind, "--version").strip() == f"gradmill {__version__}"
@@ -47,6 +47,24 @@ def test_the_examples_run_from_the_wheel(tmp_path):
     assert (pd.read_parquet(tmp_path / "runs/digits").status == "ok").all()
     gradmill("wheel", "value", cwd=tmp_path)
     assert len(list(tmp_path.glob("runs/*/scores/report.html"))) == 1
+
+
+def test_the_lowest_versions_value_a_csv_with_text_ids(tmp_path):
+    project = Project(tmp_path, rows=300, shard_rows=100)
+    table = pd.DataFrame(project.inputs, columns=list("abcd")).assign(y=project.labels)
+    table.assign(key=[f"row-{row}" for row in range(300)], shop="s").to_csv(tmp_path / "train.csv", index=False)
+    overrides = [
+        "data.path=train.csv",
+        "data.input=[a,b,c,d]",
+        "data.id=key",
+        "data.keep=[shop]",
+        "score.sum_by=[shop]",
+    ]
+    gradmill("lowest", "value", "my.yaml", "query.path=train.csv", *overrides, cwd=tmp_path)
+    found = pd.read_parquet(project.output / "train")
+    assert found.sample_id.tolist() == [f"row-{row}" for row in range(300)]
+    assert project.damage(found.assign(sample_id=range(300))) == (0, 0, 0)
+    assert pd.read_parquet(project.output / "scores/values").sample_id.equals(found.sample_id)
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path):

@@ -57,7 +57,8 @@ def a_run_goes_on_on_another_device(folder, device):
     expected = gradmill.extract(**job, device="cpu").to_pandas()
     (folder / "run/part-00001.parquet").unlink()
     found = gradmill.extract(**job, device=device).to_pandas()
-    assert found.status.equals(expected.status) and (good := found.status == "ok").sum() == 20
+    good = found.status == "ok"
+    assert found.status.equals(expected.status) and good.sum() == 20
     for column in ("gradient", "param_norms"):
         assert_close(np.stack(found[column][good]), np.stack(expected[column][good]))
     np.testing.assert_allclose(
@@ -79,11 +80,11 @@ def gathering(output, target):
     return -F.log_softmax(output, 1).gather(1, (target[:, None] * 2).long())[:, 0]
 
 
-def faulty_job(folder, bad, model=None):
+def faulty_job(folder, bad, model=mlp):
     x, y = samples(120)
     targets = (y / 2).index_fill(0, torch.tensor(bad), 50)
     task, output = {"kind": "custom", "criterion": gathering}, {"path": folder, "shard_rows": 40}
-    return {"model": model or mlp(), "data": TensorDataset(x, targets), "task": task, "output": output}
+    return {"model": model, "data": TensorDataset(x, targets), "task": task, "output": output}
 
 
 def assert_only_these_failed(run, bad):

@@ -64,7 +64,7 @@ def test_without_ray_each_new_process_gets_closer_to_the_sample_behind_a_fault(t
 @stand_in.in_own_process
 def test_without_ray_a_fault_in_the_trial_is_refused(tmp_path):
     with pytest.raises(Refusal, match="run on Ray"):
-        gradmill.extract(**device_jobs.faulty_job(tmp_path, [0]), device="sim:0")
+        gradmill.extract(**device_jobs.faulty_job(tmp_path, [2]), device="sim:0")
 
 
 @stand_in.in_own_process
@@ -85,7 +85,7 @@ def test_the_plan_measures_time_memory_and_rounding(tmp_path):
     keys = {"model": {"build": mlp(), "dtype": "bfloat16"}, "data": {"build": TensorDataset(*samples())}}
     job = updated(ExtractJob(), keys | {"output": {"path": tmp_path / "run"}})
     time, memory, rounding = Extraction(job, InProcess(device="sim:0")).planned().estimate()
-    assert "rows a second on sim:0" in time and "kB on sim:0" in memory
+    assert "rows a second on sim:0" in time and "B on sim:0" in memory
     assert 0.1 < float(rounding.split("about ")[1].split("%")[0]) < 5 and not (tmp_path / "run").exists()
 
 

@@ -78,7 +78,7 @@ def test_checkpoints_statuses_groups_and_cuts_at_random(tmp_path, seed):
         runs = {
             "train": write_run(tmp_path / f"t{index}", train, ids=ids, loss=loss, failed=failed, kept=kept, **keys),
             "query": write_run(
-                tmp_path / f"q{index}", query, ids=query_ids, failed=[failed_query], kept={"task": tasks}
+                tmp_path / f"q{index}", query, ids=query_ids, failed=[failed_query], kept={"task": tasks}, **keys
             ),
         }
         checkpoints.append(runs | {"weight": weight})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
 
@@ -31,7 +32,10 @@ def borrowed(model: nn.Module, changes_weights: bool = False) -> Iterator[None]:
             for name, original in named.items():
                 module._parameters[name] = original
         for parameter, data, gradient, requires_grad in parameters:
-            parameter.data = data
+            try:
+                parameter.data = data
+            except RuntimeError:  # on some devices a tensor has another class
+                torch.utils.swap_tensors(parameter, nn.Parameter(data))
             parameter.grad = gradient
             parameter.requires_grad_(requires_grad)
 

@@ -1,0 +1,90 @@
+"""A whole job beside the engine alone, on a GPU and without Ray: `python -m benchmarks.device_job`.
+
+The model has the shape of Pythia-160M and random weights, and the text is random words, so nothing is downloaded. The
+engine has its token ids on the device already. The job reads and tokenizes the text, audits, and writes Parquet.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import gradmill
+from benchmarks.measure import hardware
+from gradmill.config import ExtractJob
+from gradmill.extraction.extraction import Extraction
+from gradmill.settings import updated
+from gradmill.stages.executor import InProcess
+
+VOCABULARY, TOKENS, BATCH = 50304, 128, 256
+
+
+def write_project(folder: Path, rows: int, layers: int) -> None:
+    shape = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": layers}
+    config = transformers.GPTNeoXConfig(vocab_size=VOCABULARY, tie_word_embeddings=False, **shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    words = np.array([f"w{index}" for index in range(VOCABULARY)], dtype=object)
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder / "model")
+    texts = map(" ".join, words[np.random.default_rng(0).integers(VOCABULARY, size=(rows, TOKENS))])
+    pd.DataFrame({"text": list(texts)}).to_parquet(folder / "texts.parquet", row_group_size=4096)
+
+
+def engine_rate(model: torch.nn.Module, device: str, batch: int, seconds: float) -> float:
+    def loss(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+        hidden = model.base_model(ids, use_cache=False).last_hidden_state
+        labels = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
+        head = model.get_output_embeddings().weight
+        return gradmill.head_cross_entropy(hidden, head, None, labels).sum(1) / (TOKENS - 1)
+
+    engine = gradmill.Engine(model, loss, form="sketch")
+    ids = torch.randint(VOCABULARY, (batch, TOKENS), device=device)
+    for _ in range(2):  # the first calls include audits
+        engine(ids).norm.cpu()
+    began, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        engine(ids).norm.cpu()
+        calls += 1
+    return calls * batch * TOKENS / elapsed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--rows", type=int, default=32768)
+    parser.add_argument("--layers", type=int, default=12)
+    options = parser.parse_args()
+    print(hardware(options.device))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, executor = Path(scratch), InProcess(device=options.device)
+        write_project(folder, options.rows, options.layers)
+        sections = {
+            "model": {"pretrained": folder / "model", "dtype": options.dtype},
+            "data": {"path": folder / "texts.parquet", "input": "text"},
+            "task": {"kind": "causal_lm"},
+            "gradient": {"form": "sketch"},
+            "output": {"path": folder / "run"},
+        }
+        extraction = Extraction(updated(ExtractJob(), sections), executor).planned()
+        print(*extraction.estimate(), sep="\n")
+        model = extraction.plan.setup.model_on(executor.worker).module
+        engine = engine_rate(model, options.device, min(BATCH, options.rows), seconds=3)
+        manifest = extraction.produce().plan.manifest
+    job = options.rows * TOKENS / extraction.seconds
+    print(f"Sketches of every parameter in {options.dtype}, {options.rows:,} rows in {len(manifest.parts)} shards")
+    print(f"  engine alone: {engine:,.0f} tokens a second")
+    print(f"  whole job, start-up aside: {job:,.0f} tokens a second, {job / engine:.0%} of the engine's rate")
+    phases = ", ".join(f"{name} {spent:.1f} s" for name, spent in manifest.seconds.items())
+    print(f"  {extraction.seconds:.1f} s of work: {phases}")
+
+
+if __name__ == "__main__":
+    main()
