@@ -156,7 +156,7 @@ def test_weights_arrive_on_the_device_in_their_precision(tmp_path):
 
 @pytest.mark.parametrize("kind", ["tied", "untied", "adapter", "classifier", "built"])
 @stand_in.in_own_process
-def test_a_model_on_two_devices_has_the_same_losses_and_gradients(tmp_path, kind):
+def test_a_model_on_two_devices_gives_the_same_rows(tmp_path, kind):
     model = save_model(tmp_path, "llama", "CausalLM", num_hidden_layers=3, tie_word_embeddings=kind == "tied")
     data, task = {"path": parquet(tmp_path, text=TEXTS, label=[0, 1, 0]), "input": "text"}, CAUSAL
     if kind == "adapter":
@@ -168,14 +168,8 @@ def test_a_model_on_two_devices_has_the_same_losses_and_gradients(tmp_path, kind
     if kind == "built":
         model, data, task = built("Residual"), {"path": parquet(tmp_path, x=X, y=[0, 1, 2] * 2)}, {}
     with as_accelerate_expects():
-        job, found = Job(model, data, task, device=BOTH), []
-    assert {str(parameter.device) for parameter in job.model.parameters()} == set(BOTH)
-    for each in (job.task, Job(model, data, task).task):
-        ((_, batch),) = each.batches(next(job.source.read(job.shards[0])))
-        losses = each.loss(each.model, batch).per_sample
-        gradients = torch.autograd.grad(losses[1], [p for p in each.model.parameters() if p.requires_grad])
-        found.append([tensor.cpu() for tensor in (losses, *gradients)])
-    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-7)
+        job, statuses = same_as_on_the_cpu(model, data, task, BOTH, tolerance=1e-5)
+    assert {str(parameter.device) for parameter in job.model.parameters()} == set(BOTH) and set(statuses) == {"ok"}
 
 
 def test_a_model_is_not_spread_over_the_host():

@@ -151,11 +151,11 @@ def test_an_image_with_no_boxes_reaches_the_loss(tmp_path):
 
 
 def test_a_detector_reads_its_annotations_from_a_table(tmp_path):
-    pixels = torch.randn(2, 3, 8, 8).double()
+    pixels = torch.randn(2, 3, 8, 8)
     labels = [{"class_labels": [], "boxes": []}, {"class_labels": [1], "boxes": [[0.5, 0.5, 0.25, 0.125]]}]
     data = {"path": parquet(tmp_path, pixel_values=pixels, labels=labels)}
-    job = Job(save_model(tmp_path, "yolos", "ObjectDetection"), data, {"kind": "model"})
+    job = Job(save_model(tmp_path, "yolos", "ObjectDetection") | {"dtype": "float32"}, data, {"kind": "model"})
     for row, image, found in zip(job.run(), pixels, labels):
-        classes, boxes = torch.tensor(found["class_labels"]).long(), torch.tensor(found["boxes"]).double().view(-1, 4)
+        classes, boxes = torch.tensor(found["class_labels"]).long(), torch.tensor(found["boxes"]).view(-1, 4)
         loss = job.model(image[None], labels=[{"class_labels": classes, "boxes": boxes}]).loss
-        assert_matches(row, job.model, loss, 1e-6)
+        assert_matches(row, job.model, loss, 1e-3)

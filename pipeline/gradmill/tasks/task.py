@@ -96,11 +96,13 @@ class Task:
         rows = _scratch(rows)
         batches = [batch for _, batch in self.batches(rows)]
         if self._trials.failure is not None and not self._has_run:
-            cure = " task.loss takes a loss of your own, and data.collate the way to make its batches."
-            raise Refusal(
-                f"The model or its loss fails on the first samples: {explain(self._trials.failure)}"
-                + (cure if is_transformer(self.model) and self.config.loss is None else "")
-            )
+            message = f"The model or its loss fails on the first samples: {explain(self._trials.failure)}"
+            if is_transformer(self.model) and self.config.loss is None:
+                message = (
+                    f"{message.rstrip('.')}. If task.kind={self.config.kind} does not fit this model, set "
+                    "task.kind=custom with task.loss, and data.collate if its batches need more than stacking."
+                )
+            raise Refusal(message)
         faults = [message for _, (status, message) in sorted(rows.problems.items()) if status != Status.NO_TARGET]
         if len(faults) == rows.count >= min(self.facts.rows, 16):
             raise Refusal(f"None of the first {rows.count} samples can be used. In sample {rows.ids[0]}, {faults[0]}.")
