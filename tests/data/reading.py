@@ -1,6 +1,10 @@
 """Reads a source as a run does: the driver plans, and a worker that has only the facts and the shards reads."""
 
+import io
 import json
+from pathlib import Path
+
+from PIL import Image
 
 from gradmill.data.columns.numbers import to_numbers
 from gradmill.data.config import DataConfig, Needs
@@ -12,14 +16,31 @@ from gradmill.data.sources import open_source
 LABELLED = Needs(target=True, classes=True, indices=True)
 
 
-def driver(path, needs=None, **keys):
-    return open_source(DataConfig(path=str(path), **keys), needs)
+def driver(data, needs=None, **keys):
+    """`data` is a path, a list of paths, or what `data.build` would return."""
+    if isinstance(data, str | Path):
+        keys["path"] = str(data)
+    elif type(data) is list and isinstance(data[0], Path):
+        keys["path"] = list(map(str, data))
+    else:
+        keys["build"] = data
+    return open_source(DataConfig(**keys), needs)
+
+
+def worker_for(source):
+    return open_source(source.config, facts=Facts.from_json(json.loads(json.dumps(source.describe().to_json()))))
+
+
+def png(shade):
+    file = io.BytesIO()
+    Image.new("L", (2, 2), shade).save(file, "png", compress_level=0)
+    return file.getvalue()
 
 
 def samples(path, numbers=(), shard_rows=2, needs=None, order=iter, **keys):
     """One dict for each row, or its problem. The columns in `numbers` are converted."""
     source = driver(path, needs, **keys)
-    worker = open_source(source.config, facts=Facts.from_json(json.loads(json.dumps(source.describe().to_json()))))
+    worker = worker_for(source)
     found = []
     for shard in order(source.plan(shard_rows)):
         for rows in worker.read(Shard.from_json(json.loads(json.dumps(shard.to_json()))), 100):

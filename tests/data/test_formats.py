@@ -1,4 +1,3 @@
-import io
 import json
 
 import datasets
@@ -8,13 +7,12 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 from gradmill.data import rows
 from gradmill.data.config import Needs
 from gradmill.data.formats import tables
 from gradmill.errors import Refusal
-from tests.data.reading import LABELLED, driver, samples, saved
+from tests.data.reading import LABELLED, driver, png, samples, saved
 
 X = np.arange(30.0).reshape(5, 2, 3) / 4
 Y = np.array([2, 0, 1, 1, 0])
@@ -80,12 +78,6 @@ def test_text_and_broken_json(tmp_path):
         'the line is not valid JSON in UTF-8: {"text":',
         {"id": 2, "text": None},
     ]
-
-
-def png(shade):
-    file = io.BytesIO()
-    Image.new("L", (2, 2), shade).save(file, "png")
-    return file.getvalue()
 
 
 def test_images_as_bytes_paths_and_a_saved_dataset(tmp_path):

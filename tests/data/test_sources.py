@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gradmill.data import files
+from gradmill.data import fingerprints
 from gradmill.data.columns.ids import Repeats
 from gradmill.data.config import DataConfig
 from gradmill.data.formats import tables
@@ -35,9 +35,11 @@ def test_adding_a_file_changes_no_id_shard_or_class(tmp_path):
 
 def test_an_unchanged_dataset_is_not_read_again(tmp_path, monkeypatch):
     path = saved(tmp_path, "x,label\n1,dog\n")
-    facts = driver(path, LABELLED).describe()
+    first, again = driver(path, LABELLED), driver(path, LABELLED)
+    facts = first.describe()
     monkeypatch.setattr(tables.Table, "__init__", None)
-    assert driver(path, LABELLED).describe(facts) == facts
+    again.files(first.files())
+    assert again.describe(facts) == facts
 
 
 def test_fingerprints_follow_content_and_not_time(tmp_path, monkeypatch):
@@ -54,7 +56,7 @@ def test_fingerprints_follow_content_and_not_time(tmp_path, monkeypatch):
         list(open_source(source.config, facts=facts).read(shard))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert driver(path).files(known) != known
-    monkeypatch.setattr(files, "_LOCAL_BUDGET", 0)
+    monkeypatch.setattr(fingerprints, "_LOCAL_BUDGET", 0)
     assert driver(copy).files(known) == known
     assert driver(copy).files(driver(path).files()) != driver(path).files()
 

@@ -1,6 +1,7 @@
 """The `data` section of a config, and what a task asks of the data."""
 
 import codecs
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +13,17 @@ FORMATS = ("parquet", "arrow", "csv", "tsv", "jsonl", "text", "npy", "npz", "ima
 
 @dataclass
 class DataConfig:
-    path: str | None = None  # a file, folder, glob or URI; or:
-    build: Any = None  # a _target_ that returns a map-style dataset of tuples or dicts; in Python, also the dataset
+    path: Any = None  # a file, folder, glob or URI, or a list of them; or:
+    build: Any = None  # a _target_ that returns a dataset, a DataLoader or a DataFrame; in Python, also that object
     id: Any = None  # the column of unique ids
     input: Any = None  # a column; a list of columns, stacked; or a mapping from keyword arguments to either
+    template: str | None = None  # a format string over columns that makes the input text, such as "{title}: {body}"
     shape: list[int] | None = None  # reshapes each input, for example [1, 28, 28]
     target: Any = None  # a column or a list of columns
     classes: list[Any] | None = None  # class names, in the order of the model's outputs
     categories: dict[Any, Any] = field(default_factory=dict)  # input column -> its values, in the order of indices
     transform: Any = None  # a function, or its dotted name, from one sample's dict to another
+    collate: Any = None  # a function, or its dotted name, from a list of samples to a batch
     max_length: int | None = None  # in tokens; by default the model's limit
     truncate: str = "end"  # what a longer sample loses: end | start; or none, which gives it a status
     add_eos: bool = False  # causal_lm: append the end-of-text token to each text or completion
@@ -37,11 +40,22 @@ class DataConfig:
     skip_lines: int | None = None  # lines above the header, or above the first row
     columns: list[str] | None = None  # names for the columns of a file without a header, or for a dataset's tuples
 
+    @property
+    def remakes_samples(self) -> bool:
+        """Whether the user's code gets every column, and makes the columns that `input` and `target` name."""
+        return bool(self.transform) or (bool(self.collate) and self.build is None)
+
     def validate(self) -> None:
         if (self.path is None) == (self.build is None):
             raise Refusal("Set either data.path (a file, folder, glob or URI) or data.build, and not both.")
         if isinstance(self.build, int | float):
             raise Refusal("data.build must name what builds the dataset, as in {_target_: my_data.load}.")
+        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
+        if self.build is None and not (paths and all(isinstance(path, str | int | os.PathLike) for path in paths)):
+            raise Refusal(f"data.path is {self.path!r}: it takes a file, folder, glob or URI, or a list of them.")
+        for key in ("input", "transform", "collate") if self.template is not None else ():
+            if getattr(self, key) is not None:
+                raise Refusal(f"data.template makes the input, so data.{key} cannot be set too.")
         check_choice("data.on_change", self.on_change, ("refuse", "update"))
         check_choice("data.truncate", self.truncate, ("end", "start", "none"))
         check_choice("data.format", self.format, FORMATS)
@@ -88,6 +102,7 @@ class Needs:
     indices: bool = False  # numbers in the target are class indices
     text: bool = False  # cells are text, even those that look like numbers
     all_columns: bool = False  # the user's own loss may read any column
+    optional: tuple[str, ...] = ()  # columns that are read if the data has them
     model_classes: Callable[[], list[str] | None] = lambda: None  # the names that a pretrained model gives its outputs
 
 

@@ -1,7 +1,7 @@
 """What was settled from the data before any work began, so that all workers read it alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 
@@ -22,10 +22,12 @@ class Facts:
     class_rule: str  # how the classes got their order
     extreme_labels: list[Any]  # the lowest and the highest index, each with its place
     rarest_label: Any  # its name and its place
+    decimal: str | None = None  # point | comma, if CSV files showed one
+    fields: dict[str, list[str]] = field(default_factory=dict)  # columns such as `geo.lat` -> the column and the keys
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})

@@ -14,6 +14,7 @@ Column: TypeAlias = pa.Array | np.ndarray | list[Any]
 Problem = tuple[Status, str]
 
 WINDOW_BYTES = 2**26  # of input in one window; a single larger row makes a window of its own
+DEEPEST = 32  # levels of lists and objects in a cell
 
 
 @dataclass
@@ -25,6 +26,7 @@ class InputRows:
     kept: dict[str, pa.Array] = field(default_factory=dict)
     truncated: int = 0
     nbytes: int = 0  # roughly
+    as_typed: dict[str, pa.Array] = field(default_factory=dict)  # kept text, before its numbers were made standard
 
     def __len__(self) -> int:
         return self.count
@@ -38,6 +40,7 @@ class InputRows:
             None if self.ids is None else self.ids[start:stop],
             {name: column[start:stop] for name, column in self.kept.items()},
             nbytes=self.nbytes * (stop - start) // max(self.count, 1),
+            as_typed={name: column[start:stop] for name, column in self.as_typed.items()},
         )
 
     def reject(self, row: int | np.integer, status: Status, message: str) -> None:
@@ -63,16 +66,31 @@ def is_sequence(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or bool(getattr(cell, "shape", None))
 
 
-def size_of(value: Any) -> int:
+def is_too_deep(cell: Any) -> bool:
+    level = [cell]
+    for _ in range(DEEPEST):
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, list | dict)
+        )
+        if not (level := list(chain.from_iterable(children))):
+            return False
+    return True
+
+
+def size_of(value: Any, depth: int = 0) -> int:
     """Roughly the bytes that one cell holds."""
+    if depth > DEEPEST:
+        return 0
+    if getattr(value, "is_sparse", False):
+        return int(value.numel() * value.element_size())
     if hasattr(value, "nbytes"):
         return int(value.nbytes)
     if hasattr(value, "getbands"):
         return 12 * int(value.width * value.height)  # as the float32 tensor that it will become
     if isinstance(value, Mapping):
-        return sum(map(size_of, value.values()))
+        return sum(size_of(item, depth + 1) for item in value.values())
     if isinstance(value, list | tuple):
-        return len(value) * (24 + size_of(value[0])) if value else 0
+        return len(value) * (24 + size_of(value[0], depth + 1)) if value else 0
     return len(value) if isinstance(value, str | bytes) else 8
 
 
@@ -111,8 +129,12 @@ def joined(blocks: list[InputRows]) -> InputRows:
 
 
 def _concatenated(parts: list[Any]) -> Column:
-    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+    if all(isinstance(part, np.ndarray) and _kind(part) == _kind(parts[0]) for part in parts):
         return np.concatenate(parts)
     if all(isinstance(part, pa.Array) and part.type == parts[0].type for part in parts):
         return pa.concat_arrays(parts)
     return list(chain.from_iterable(map(cells, parts)))
+
+
+def _kind(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.shape[1:]

@@ -1,86 +1,107 @@
-"""The work that is done one sample at a time: decoding images, and the user's transform."""
+"""The work that is done one sample at a time: decoding images, and the user's transform and collate function."""
 
-import random
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from gradmill.data.columns import images
+from gradmill.data.collate import Collation
 from gradmill.data.columns.names import Sample
 from gradmill.data.columns.numbers import parse
+from gradmill.data.config import DataConfig
 from gradmill.data.facts import Facts
-from gradmill.data.files import DataFile
 from gradmill.data.rows import WINDOW_BYTES, InputRows, cells, from_samples, size_of
-from gradmill.errors import is_resource_error
+from gradmill.data.seeding import seed, seeded
+from gradmill.data.user_code import columns_in, failure_of, function
 from gradmill.status import Status
-from gradmill.targets import explain
+
+_BLOCK_BYTES = WINDOW_BYTES // 4
+_MOST_AT_ONCE = 64  # samples, in case later ones are much larger than those before
 
 
-def seed(value: int) -> None:
-    random.seed(value)
-    np.random.seed(value)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(value)
+class Preparation:
+    def __init__(self, config: DataConfig) -> None:
+        self._config = config
+        self._transform = function("data.transform", config.transform)
+        collate = function("data.collate", config.collate) if config.remakes_samples else None
+        self._collation = Collation(collate, "data.collate") if collate else None
+
+    def __call__(
+        self, rows: InputRows, facts: Facts, decode: Callable[[Any], Any], threads: int
+    ) -> Iterator[InputRows]:
+        """The rows with images decoded and the user's code applied, a few at a time since both can swell them."""
+        seeds = [zlib.crc32(str(sample_id).encode()) for sample_id in rows.ids.to_pylist()]
+        held: list[Mapping[str, Any]] = []
+        start = nbytes = 0
+        columns, first, step = self._cells(rows, facts), 0, max(threads, 2)
+        while first < rows.count:
+            end = min(first + step, rows.count)
+            samples = [{name: column[row] for name, column in columns.items()} for row in range(first, end)]
+            _decode(samples, rows, first, facts.images, decode, threads)
+            decoded_bytes = sum(map(size_of, samples)) if facts.images else 0
+            if self._config.remakes_samples:
+                with seeded():
+                    self._remake(samples, rows, first, seeds, facts.spelled_numbers)
+            held += [{} if first + at in rows.problems else sample for at, sample in enumerate(samples)]
+            added = sum(map(size_of, held[-len(samples) :]))
+            affordable = _BLOCK_BYTES * len(samples) // max(added, decoded_bytes, 1)
+            first, nbytes, step = end, nbytes + added, max(min(affordable, _MOST_AT_ONCE), threads)
+            if nbytes >= _BLOCK_BYTES or end == rows.count:
+                block = rows[start:end]
+                block.columns, block.nbytes = from_samples(held), nbytes
+                start, held, nbytes = end, [], 0
+                yield block
+
+    def _cells(self, rows: InputRows, facts: Facts) -> dict[str, list[Any]]:
+        columns = {name: cells(column) for name, column in rows.columns.items()}
+        if not self._config.remakes_samples:
+            return columns
+        for name in columns.keys() & set(facts.spelled_numbers):
+            columns[name] = list(map(_number_or_text, columns[name]))
+        if self._config.empty_as_nan:
+            columns = {name: [np.nan if cell is None else cell for cell in column] for name, column in columns.items()}
+        return columns
+
+    def _remake(
+        self, samples: list[dict[str, Any]], rows: InputRows, first: int, seeds: list[int], numeric: list[str]
+    ) -> None:
+        for at, row in enumerate(range(first, first + len(samples))):
+            if self._transform and row not in rows.problems:
+                seed(seeds[row])
+                samples[at] = _transformed(samples[at], self._transform, numeric, rows, row)
+        if self._collation:
+            usable = [row for row in range(first, first + len(samples)) if row not in rows.problems]
+            results = self._collation.rows([samples[row - first] for row in usable])
+            for row, (result, failure) in zip(usable, results):
+                if failure:
+                    rows.reject(row, Status.ERROR, failure)
+                else:
+                    samples[row - first] = columns_in(result, None)
 
 
-@contextmanager
-def seeded(value: int = 0) -> Iterator[None]:
-    """Makes the user's code draw the same numbers on every worker, and leaves the generators as they were."""
-    import torch
-
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed(value)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-def prepared(
+def _decode(
+    samples: list[dict[str, Any]],
     rows: InputRows,
-    facts: Facts,
-    transform: Callable[[dict[str, Any]], Any] | None,
-    table: DataFile | None,
-    empty_as_nan: bool,
-) -> Iterator[InputRows]:
-    """The rows with images decoded and the transform applied, a few at a time since both can swell them."""
-    columns = {name: cells(column) for name, column in rows.columns.items()}
-    for name in columns.keys() & set(facts.spelled_numbers if transform else ()):
-        columns[name] = list(map(_number_or_text, columns[name]))
-    for name, column in columns.items() if transform and empty_as_nan else ():
-        columns[name] = [np.nan if cell is None else cell for cell in column]
-    ids, start = rows.ids.to_pylist(), 0
-    while start < rows.count:
-        samples: list[Mapping[str, Any]] = []
-        nbytes = 0
-        with seeded():
-            while nbytes < WINDOW_BYTES // 4 and (row := start + len(samples)) < rows.count:
-                sample = {name: column[row] for name, column in columns.items()}
-                if row not in rows.problems:
-                    _decode(sample, facts.images, table, rows, row)
-                if transform and row not in rows.problems:
-                    seed(zlib.crc32(str(ids[row]).encode()))
-                    sample = _transformed(sample, transform, facts.spelled_numbers, rows, row)
-                samples.append({} if row in rows.problems else sample)
-                nbytes += size_of(samples[-1])
-        block = rows[start : start + len(samples)]
-        block.columns, block.nbytes = from_samples(samples), nbytes
-        start += len(samples)
-        yield block
+    first: int,
+    names: list[str],
+    decode: Callable[..., Any],
+    threads: int,
+) -> None:
+    def decode_sample(at: int) -> None:
+        for name in names:
+            try:
+                samples[at][name] = decode(samples[at].get(name))
+            except ValueError as error:
+                rows.reject(first + at, Status.BAD_INPUT, f"column {name!r}: {error}")
 
-
-def _decode(sample: dict[str, Any], names: list[str], table: DataFile | None, rows: InputRows, row: int) -> None:
-    for name in names:
-        try:
-            sample[name] = images.decode(sample[name], table)
-        except ValueError as error:  # a failing disk or object store is an OSError, and the shard is tried again
-            rows.reject(row, Status.BAD_INPUT, f"column {name!r}: {error}")
+    usable = [at for at in range(len(samples)) if first + at not in rows.problems]
+    if threads > 1 and names:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(decode_sample, usable))
+    else:
+        list(map(decode_sample, usable))
 
 
 def _transformed(
@@ -90,11 +111,10 @@ def _transformed(
     try:
         result = transform(Sample(sample, read))
     except Exception as error:
-        if is_resource_error(error):
-            raise
+        failure = failure_of(error, "data.transform")
         faults = (_fault(name, cell, name in numeric) for name, cell in sample.items() if name in read)
         fault = next(filter(None, faults), "")
-        rows.reject(row, Status.BAD_INPUT if fault else Status.ERROR, f"{fault}data.transform raised {explain(error)}")
+        rows.reject(row, Status.BAD_INPUT if fault else Status.ERROR, fault + failure)
         return {}
     if not isinstance(result, Mapping):
         rows.reject(row, Status.ERROR, f"data.transform returned a {type(result).__name__}, and must return a dict")

@@ -1,6 +1,6 @@
 """The units of work. They depend on the data alone, never on the workers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,19 @@ class Span(NamedTuple):
     start: int
     rows: int
     entry: tuple[int, int] = (0, 0)  # the last row at or before `start` where reading can begin, and its offset
+    dialect: dict[str, Any] | None = None  # how a text file is written
+
+    @property
+    def is_spelled(self) -> bool:
+        """Whether all its cells are text, as in a CSV file."""
+        return "delimiter" in (self.dialect or ())
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Rows of one table, or many whole image files."""
+    """Some rows of one table, or many whole files. A file that shares a shard is in no other."""
 
     spans: tuple[Span, ...]
-    dialect: dict[str, Any] | None = None  # how a text file is written
 
     @property
     def rows(self) -> int:
@@ -31,13 +36,37 @@ class Shard:
         return {span.file: span.fingerprint for span in self.spans}
 
     def to_json(self) -> dict[str, Any]:
-        spans = [[*span[:-1], *span.entry] for span in self.spans]
-        return {"spans": spans, "dialect": self.dialect} if self.dialect else {"spans": spans}
+        stored: dict[str, Any] = {"spans": [[*span[:4], *span.entry] for span in self.spans]}
+        dialects = [span.dialect for span in self.spans]
+        if any(dialects):
+            stored |= {"dialect": dialects[0]} if len(dialects) == 1 else {"dialects": dialects}
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
-        spans = (Span(file, mark, start, rows, (row, at)) for file, mark, start, rows, row, at in stored["spans"])
-        return cls(tuple(spans), stored.get("dialect"))
+        dialects = stored.get("dialects") or [stored.get("dialect")] * len(stored["spans"])
+        spans = (
+            Span(file, mark, start, rows, (row, offset), dialect)
+            for (file, mark, start, rows, row, offset), dialect in zip(stored["spans"], dialects)
+        )
+        return cls(tuple(spans))
+
+
+def packed(tables: Iterable[list[Shard]], most: int) -> Iterator[Shard]:
+    """Each table's shards, with neighbouring tables that fit in one shard together sharing it."""
+    held: list[Span] = []
+    rows = 0
+    for shards in filter(None, tables):
+        if held and (len(shards) > 1 or rows + shards[0].rows > most):
+            yield Shard(tuple(held))
+            held, rows = [], 0
+        if len(shards) > 1:
+            yield from shards
+        else:
+            held += shards[0].spans
+            rows += shards[0].rows
+    if held:
+        yield Shard(tuple(held))
 
 
 def ranges(rows: int, most: int) -> Iterator[tuple[int, int]]:

@@ -1,74 +1,48 @@
-"""What every source does: settle the facts of its data, plan shards, and read them as rows."""
+"""A job's data: settles its facts, plans shards, and reads them as rows."""
 
 import hashlib
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, groupby
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
+from gradmill.data.column_reader import ColumnReader
 from gradmill.data.columns import images
 from gradmill.data.columns.ids import conformed
-from gradmill.data.columns.names import match, named, require_columns, roles
-from gradmill.data.columns.numbers import to_numbers
+from gradmill.data.columns.kept import kept_cells
+from gradmill.data.columns.names import require_columns, roles
+from gradmill.data.columns.optional import with_optional
+from gradmill.data.columns.template import Template
 from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.data.facts import Facts
-from gradmill.data.files import DataFile
-from gradmill.data.rows import InputRows, cells, is_sequence, windows
-from gradmill.data.samples import prepared
-from gradmill.data.shards import Shard, Span
+from gradmill.data.previews import preview
+from gradmill.data.rows import InputRows, windows
+from gradmill.data.samples import Preparation
+from gradmill.data.shards import Shard, packed
+from gradmill.data.storage import Storage
 from gradmill.data.survey import ID, Block, survey
 from gradmill.errors import Refusal
 from gradmill.schemas import decode_schema
-from gradmill.targets import as_json, locate, require
+from gradmill.targets import as_json
+
+_LATER_KEYS = ("template", "collate")  # they count only when set, so that the facts of release 0.1's runs stay valid
 
 
-class Source(ABC):
+class Source:
     """The driver calls `files`, `describe` and `plan`. A worker is given the facts, and only calls `read`."""
 
-    def __init__(self, config: DataConfig, needs: Needs, facts: Facts | None) -> None:
-        self.config, self.needs, self._facts = config, needs, facts
+    def __init__(self, storage: Storage, config: DataConfig, needs: Needs, facts: Facts | None) -> None:
+        self.storage, self.config, self.needs, self._facts = storage, config, needs, facts
+        self.reader = ColumnReader(storage, facts)
         self._files: dict[str, str] | None = None
 
     @property
-    @abstractmethod
     def layout(self) -> str:
-        """`single`, `tables` or `images`, which decides the default ids."""
-
-    @abstractmethod
-    def _fingerprints(self, known: Mapping[str, str]) -> dict[str, str]: ...
-
-    @abstractmethod
-    def _headers(self) -> Iterator[tuple[str, list[str], str]]:
-        """For each file with rows: its name, its columns, and a hint for when one is missing."""
-
-    @abstractmethod
-    def _plan(self, shard_rows: int, files: list[str]) -> Iterator[Shard]: ...
-
-    @abstractmethod
-    def _read(self, shard: Shard, columns: list[str]) -> Iterator[InputRows]:
-        """The shard's rows as they are stored, in blocks, with the default ids."""
-
-    def _spelled_numbers(self, columns: list[str]) -> list[str]:
-        return []
-
-    def _table_file(self, shard: Shard) -> DataFile | None:
-        return None
-
-    def files(self, known: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Each file's fingerprint, in input order. An unchanged file keeps the one that is known."""
-        if self._files is None or known:
-            self._files = self._fingerprints(known or {})
-        return self._files
-
-    def count(self) -> int:
-        return self.facts.rows
-
-    def plan(self, shard_rows: int, files: Iterable[str] | None = None) -> list[Shard]:
-        return list(self._plan(shard_rows, list(self.files() if files is None else files)))
+        return self.storage.layout
 
     @property
     def facts(self) -> Facts:
@@ -78,101 +52,117 @@ class Source(ABC):
     def schema(self) -> pa.Schema:
         return decode_schema(self.facts.schema)
 
+    def files(self, known: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Each file's fingerprint, in input order. An unchanged file keeps the one that is known."""
+        if self._files is None or known:
+            self._files = self.reader.fingerprints(known or {})
+        return self._files
+
+    def count(self) -> int:
+        return self.facts.rows
+
+    def plan(self, shard_rows: int, files: Iterable[str] | None = None) -> list[Shard]:
+        marks = self.files()
+        shards = self.storage.plan(shard_rows, marks if files is None else {name: marks[name] for name in files})
+        if self.layout == "images":
+            return list(shards)
+        tables = groupby(shards, lambda shard: shard.spans[0].file)
+        return list(packed((list(table) for _, table in tables), shard_rows))
+
     def describe(self, previous: Facts | None = None) -> Facts:
         """Checks the data, and settles what workers must agree on. `previous` facts keep their types and classes."""
-        settings = {key: value for key, value in as_json(self.config).items() if key not in ("path", "on_change")}
+        left_out = ["path", "on_change", *(key for key in _LATER_KEYS if getattr(self.config, key) is None)]
+        settings = {key: value for key, value in as_json(self.config).items() if key not in left_out}
         asked = [self.needs.target, self.needs.classes, self.needs.indices, self.needs.text, self.needs.all_columns]
-        state = json.dumps([settings, asked, self.files()], default=str)
+        state = json.dumps([settings, asked, self.files(), *self.needs.optional], default=str)
         digest = hashlib.sha256(state.encode()).hexdigest()[:20]
         self._facts = previous if previous and previous.digest == digest else self._settle(previous, digest)
         self.__dict__.pop("schema", None)
         return self._facts
 
-    def read(self, shard: Shard, window_rows: int = 4096) -> Iterator[InputRows]:
-        """The shard's rows in order, at most `window_rows` and some 64 MB of input at a time."""
-        return windows(self._prepared(shard), window_rows)
+    def read(self, shard: Shard, window_rows: int = 4096, threads: int = 1) -> Iterator[InputRows]:
+        """The shard's rows in order, at most `window_rows` and some 64 MB at a time. `threads` decode the images."""
+        tables = [shard] if self.layout == "images" else [Shard((span,)) for span in shard.spans]
+        return windows(chain.from_iterable(self._prepared(table, threads) for table in tables), window_rows)
 
     def head(self, count: int = 64) -> InputRows:
-        return next(self.read(next(self._plan(count, list(self.files()))), count))
+        """The first rows, from several files if need be."""
+        shards = self.storage.plan(count, self.files())
+        return next(windows(chain.from_iterable(map(self._prepared, shards)), count))
 
     def fetch(self, ids: Iterable[Any]) -> dict[Any, Any]:
         """What a few samples look like before the transform: text, a PIL image, or an array."""
         wanted = set(ids)
         found: dict[Any, Any] = {}
-        id_column = columns_of(self.config.id)
-        for shard in self._plan(256, list(self.files())):
+        for shard in self.storage.plan(256, self.files()):
             if len(found) == len(wanted):
                 break
-            if not id_column and wanted.isdisjoint(self._default_ids(shard)):
+            if self.config.id is None and wanted.isdisjoint(self._default_ids(shard)):
                 continue
-            for rows in self._identified(shard, self.facts.columns):
+            for rows in self._identified(shard):
                 for row, sample_id in enumerate(rows.ids.to_pylist()):
-                    if sample_id in wanted and (shown := self._preview(rows[row : row + 1], shard)) is not None:
-                        found[sample_id] = shown
-        return found
+                    if sample_id in wanted:
+                        found[sample_id] = preview(rows[row : row + 1], self.config, self.facts, self._decoder(shard))
+        return {sample_id: shown for sample_id, shown in found.items() if shown is not None}
 
     def _default_ids(self, shard: Shard) -> list[Any]:
         if self.layout == "images":
             return list(shard.files)
-        return list(self._numbered(shard.spans[0], 0, shard.rows).to_pylist())
-
-    def _numbered(self, span: Span, start: int, count: int) -> pa.Array:
-        numbers = np.arange(span.start + start, span.start + start + count)
-        return pa.array(numbers if self.layout == "single" else [f"{span.file}:{row}" for row in numbers.tolist()])
+        return list(self.storage.default_ids(shard.spans[0], 0, shard.rows).to_pylist())
 
     def _settle(self, previous: Facts | None, digest: str) -> Facts:
-        config, needs = self.config, self.needs
-        self._facts = None
-        headers = self._headers()
-        place, names, hint = next(headers, (None, [], ""))
-        if place is None:
-            raise Refusal(f"The dataset is empty: {', '.join(list(self.files())[:3])} has no rows.")
-        if config.transform:  # the input and the target may be columns that it makes
-            _ = self._transform  # refuses a name that cannot be found
-            input_, target, required = None, None, columns_of([config.id, config.keep])
-            usual = columns_of(config.target) or ["label", "target"]
-            label = next(iter(match(usual, names, place)), None) if len(columns_of(config.target)) < 2 else None
-        else:
-            require_columns([name for name in named(config) if not set("*?[") & set(name)], names, place, hint)
-            input_, target = roles(config, needs, names, place)
-            required = columns_of([config.id, input_, target, config.keep, list(config.categories)])
-            label = target if isinstance(target, str) else None
-        found = match([*required, *named(config)], names, place)
-        others = [name.strip() for at, name in enumerate(names) if at not in found.values()]
-        columns = [*found, *others] if config.transform or needs.all_columns else required
-        label = label if needs.classes and label in columns else None
-        for header in [(place, names, hint), *headers]:
-            require_columns(columns_of([required, label]), header[1], header[0], header[2])
-        return Facts(
+        config, reader = self.config, self.reader
+        _ = self._preparation  # refuses a function that cannot be found
+        if reader.refusal:
+            raise reader.refusal
+        selection = reader.selection
+        for place, names, hint in self.storage.headers():
+            require_columns(reader.stored(selection.required), names, place, hint)
+        decimal = self.storage.decimal_mark()
+        if previous and previous.decimal and decimal not in (None, previous.decimal):
+            raise Refusal(
+                f"The run's numbers were read with a decimal {previous.decimal}, and the files now have a decimal "
+                f"{decimal}. Save them as before, or start over with output.overwrite=true."
+            )
+        label = None if selection.label in reader.image_columns else selection.label
+        all_names = (header.names for header in self.storage.headers())
+        facts = Facts(
             digest=digest,
             layout=self.layout,
-            rows=sum(shard.rows for shard in self._plan(2**62, list(self.files()))),
-            columns=columns,
-            input=input_,
-            target=target,
-            images=self._image_columns(columns, columns_of(input_ or config.input)),
-            spelled_numbers=self._spelled_numbers(columns) if config.transform else [],
-            **survey(self._scan, config, needs, label, previous, self.layout),
+            rows=sum(shard.rows for shard in self.storage.plan(2**62, self.files())),
+            columns=with_optional(selection.columns, self.needs, selection.input, all_names),
+            input=selection.input,
+            target=selection.target,
+            images=reader.image_columns,
+            spelled_numbers=self.storage.spelled_numbers(selection.columns) if config.remakes_samples else [],
+            decimal=decimal,
+            fields=reader.fields,
+            **survey(self._scan, config, self.needs, label, previous, self.layout),
         )
+        return self._with_collated_roles(facts) if config.remakes_samples and not config.transform else facts
 
-    def _image_columns(self, columns: list[str], inputs: list[str]) -> list[str]:
-        shard = next(self._plan(32, list(self.files())))
-        found = []
-        for name, column in next(self._read(shard, columns)).columns.items():
-            if isinstance(column, np.ndarray) and column.dtype.kind != "U":
-                continue
-            filled = [cell for cell in cells(column[: 32 if len(columns) < 50 else 2]) if cell is not None]
-            paths = name in inputs and not self.needs.text
-            if 2 * sum(images.refers_to_image(cell, paths) for cell in filled) > len(filled):
-                require("PIL.Image", "Reading images")
-                found.append(name)
-        return found
+    def _with_collated_roles(self, facts: Facts) -> Facts:
+        """Only its result shows which columns `data.collate` makes."""
+        self._facts = facts
+        try:
+            rows = self.head(16)
+        finally:
+            self._facts = None
+        if not rows.usable():
+            raise Refusal(f"None of the first {rows.count} samples can be used. In the first, {rows.problems[0][1]}.")
+        names, place = list(rows.columns), "The result of data.collate"
+        input_, target = roles(self.config, self.needs, names, place)
+        if missing := [name for name in columns_of([input_, target]) if name not in names]:
+            raise Refusal(f"{place} has no column {missing[0]!r}, only {', '.join(names)}.")
+        return replace(facts, input=input_, target=target)
 
     def _scan(self, columns: list[str]) -> Iterator[Block]:
-        for shard in self._plan(2**16 if self.layout == "images" else 2**62, list(self.files())):
+        if not self.storage.is_worth_scanning(self.reader.stored(columns)):
+            return
+        for shard in self.storage.plan(2**16 if self.layout == "images" else 2**62, self.files()):
             start = 0
-            for rows in self._read(shard, columns):
-                yield rows, self._namer(shard, start), _is_spelled(shard)
+            for rows in self.reader.read(shard, columns, planning=True):
+                yield rows, self._namer(shard, start), shard.spans[0].is_spelled
                 start += rows.count
 
     def _namer(self, shard: Shard, start: int) -> Callable[[int], str]:
@@ -181,64 +171,25 @@ class Source(ABC):
         return lambda row: f"row {start + row} of {shard.spans[0].file}"
 
     @cached_property
-    def _transform(self) -> Callable[[dict[str, Any]], Any] | None:
-        transform = locate(self.config.transform) if self.config.transform else None
-        if transform is not None and not callable(transform):
-            raise Refusal(f"data.transform must name a function, and {self.config.transform} is not one.")
-        return transform
+    def _preparation(self) -> Preparation:
+        return Preparation(self.config)
 
-    def _identified(self, shard: Shard, columns: list[str]) -> Iterator[InputRows]:
-        spelled = _is_spelled(shard)
-        for rows in self._read(shard, columns):
+    def _decoder(self, shard: Shard) -> Callable[[Any], Any]:
+        return partial(images.decode, table=self.storage.table_file(shard), finder=self.reader.finder)
+
+    def _identified(self, shard: Shard) -> Iterator[InputRows]:
+        for rows in self.reader.read(shard, self.facts.columns, planning=False):
             if self.config.id is not None:
-                rows.ids = conformed(rows.columns[str(self.config.id)], self.schema.field(ID).type, spelled)
-            for name in self.config.keep:
-                rows.kept[name] = conformed(rows.columns[name], self.schema.field(name).type, spelled)
+                kind = self.schema.field(ID).type
+                rows.ids = conformed(rows.columns[str(self.config.id)], kind, shard.spans[0].is_spelled)
+            rows.kept = {name: kept_cells(rows, name, self.schema.field(name).type) for name in self.config.keep}
+            if self.config.template is not None:
+                Template(self.config.template).fill(rows)
             yield rows
 
-    def _prepared(self, shard: Shard) -> Iterator[InputRows]:
-        for rows in self._identified(shard, self.facts.columns):
-            if self._transform or self.facts.images:
-                yield from prepared(
-                    rows, self.facts, self._transform, self._table_file(shard), self.config.empty_as_nan
-                )
+    def _prepared(self, shard: Shard, threads: int = 1) -> Iterator[InputRows]:
+        for rows in self._identified(shard):
+            if self.config.remakes_samples or self.facts.images:
+                yield from self._preparation(rows, self.facts, self._decoder(shard), threads)
             else:
                 yield rows
-
-    def _preview(self, rows: InputRows, shard: Shard) -> Any:
-        facts = self.facts
-        aside = columns_of([self.config.id, self.config.target, self.config.keep])
-        names = [name for name in columns_of(facts.input or self.config.input) if name in rows.columns]
-        names = facts.images or names or [name for name in rows.columns if name not in aside]
-        values = [cells(rows.columns[name])[0] for name in names]
-        if rows.problems or not values:
-            return None
-        try:
-            if facts.images or images.is_image(values[0]):
-                return images.decode(values[0], self._table_file(shard))
-        except ValueError:
-            return None
-        if len(names) > 1 and not self.config.shape and not any(map(is_sequence, values)):
-            return ", ".join(
-                f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}"
-                for name, value in zip(names, values)
-            )
-        numbers = [to_numbers([value], empty_as_nan=True) for value in values]
-        if any(each.faults for each in numbers):
-            return "\n".join(map(_as_text, values))
-        arrays = [each.values[0] for each in numbers]
-        array = arrays[0] if len(arrays) == 1 else np.concatenate([np.ravel(each) for each in arrays])
-        try:
-            return array.reshape(self.config.shape or array.shape)
-        except ValueError:
-            return array
-
-
-def _is_spelled(shard: Shard) -> bool:
-    return "delimiter" in (shard.dialect or ())
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(turn, Mapping) for turn in value):
-        return "\n".join(": ".join(map(str, reversed(dict(sorted(turn.items())).values()))) for turn in value)
-    return str(value)

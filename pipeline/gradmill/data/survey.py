@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from gradmill.data.columns.ids import Repeats, conformed, id_type, typed, widened
+from gradmill.data.columns.kept import KeptType
 from gradmill.data.columns.labels import LabelSurvey
 from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.data.facts import Facts
@@ -25,15 +26,16 @@ def survey(
 ) -> dict[str, Any]:
     """`layout` is `single` for one file or a built dataset, `tables` or `images`."""
     id_column = None if config.id is None else str(config.id)
-    types = dict.fromkeys([ID, *config.keep], pa.null())
+    types = {ID: pa.null()}
+    kept = {name: KeptType(name) for name in config.keep}
     labels, repeats = LabelSurvey(config, needs), Repeats()
     missing: list[str] = []
     wanted = columns_of([id_column, label, config.keep])
     for rows, place, spelled in scan(wanted) if wanted else ():
         if label is not None:
             labels.add(rows, label, place)
-        for name in config.keep:
-            types[name] = widened(types[name], typed(rows.columns[name], spelled).type)
+        for kept_type in kept.values():
+            kept_type.add(rows)
         if id_column is not None:
             # In a folder of CSV files they stay text, so that a later file may hold any id.
             array = typed(rows.columns[id_column], spelled and layout == "single")
@@ -48,6 +50,7 @@ def survey(
         types[ID] = pa.int64() if layout == "single" else pa.string()
     elif hashes := repeats.hashes():
         _refuse_repeats(scan, id_column, hashes)
+    types |= {name: kept_type.type for name, kept_type in kept.items()}
     schema = pa.schema({name: pa.string() if kind == pa.null() else kind for name, kind in types.items()})
     if previous and decode_schema(previous.schema).names == schema.names:
         schema = _unchanged(decode_schema(previous.schema), schema, types)

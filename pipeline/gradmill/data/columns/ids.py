@@ -1,4 +1,4 @@
-"""Ids and kept columns: their types, and the check that ids are unique."""
+"""The Arrow types of ids and other copied cells, and the check that ids are unique."""
 
 import json
 import tempfile
@@ -24,13 +24,19 @@ def typed(column: Column, spelled: bool) -> pa.Array:
         except (pa.ArrowException, OverflowError, UnicodeError):
             column = _texts(values)
     if spelled and pa.types.is_string(column.type):
-        column = pc.if_else(pc.equal(column, ""), None, column)
+        column = without_empty_texts(column)
         for pattern, kind in ((_WHOLE, pa.int64()), (_FRACTION, pa.float64())):
             if pc.all(pc.match_substring_regex(column, pattern)).as_py():
                 return column.cast(kind)
     if column.null_count == len(column) and pa.types.is_string(column.type):
         return pa.nulls(len(column))
     return column.cast(pa.float32()) if column.type == pa.float16() else column
+
+
+def without_empty_texts(column: pa.Array) -> pa.Array:
+    # Before Arrow 24, `if_else` corrupts a slice of a text column.
+    is_empty = pc.equal(column, "").fill_null(True).to_numpy(zero_copy_only=False)
+    return column.take(pa.array(np.arange(len(column)), mask=is_empty))
 
 
 def widened(first: pa.DataType, second: pa.DataType) -> pa.DataType:
@@ -44,7 +50,7 @@ def widened(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 def conformed(column: Column, kind: pa.DataType, spelled: bool) -> pa.Array:
     array = typed(column, spelled and kind != pa.string())
     if spelled and kind == pa.string() and array.type == kind:
-        return pc.if_else(pc.equal(array, ""), None, array)
+        return without_empty_texts(array)
     if kind == pa.string() and not (array.type == kind or pa.types.is_integer(array.type)):
         return _texts(array.to_pylist())
     return array.cast(kind)

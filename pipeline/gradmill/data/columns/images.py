@@ -1,14 +1,18 @@
 """Images, whether files in class folders, or paths or bytes in a column."""
 
 import io
-import posixpath
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradmill import uris
-from gradmill.data.files import IMAGE_SUFFIXES, DataFile
+from gradmill.data.files import IMAGE_SUFFIXES, DataFile, without_options
+from gradmill.data.fingerprints import planned_content
+from gradmill.data.links import Finder
+from gradmill.data.stores import outages
+from gradmill.errors import RunFailed
 from gradmill.targets import require
 
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\x00", b"MM\x00*", b"P5", b"P6")
@@ -18,26 +22,35 @@ def is_image(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """A file of a class folder."""
+
+    file: DataFile
+    fingerprint: str
+
+
 def refers_to_image(cell: Any, paths: bool) -> bool:
     if isinstance(cell, Mapping):
         return set(cell) == {"bytes", "path"}  # as Hugging Face datasets store them
     if isinstance(cell, bytes):
         return cell.startswith(_SIGNATURES) or cell[8:12] == b"WEBP"
-    return isinstance(cell, DataFile) or (paths and isinstance(cell, str) and cell.lower().endswith(IMAGE_SUFFIXES))
+    if isinstance(cell, str):
+        return paths and without_options(cell).strip().lower().endswith(IMAGE_SUFFIXES)
+    return isinstance(cell, ImageFile)
 
 
-def decode(cell: Any, table: DataFile | None) -> Any:
-    """The upright PIL image in a cell. A relative path starts beside its table, else in the working directory."""
+def decode(cell: Any, table: DataFile | None, finder: Finder | None = None) -> Any:
+    """The upright PIL image in a cell. Raises ValueError if the cell is at fault."""
     pillow, operations = require("PIL.Image", "Reading images"), require("PIL.ImageOps", "Reading images")
     if isinstance(cell, Mapping):
-        cell = cell["bytes"] or cell["path"]
+        cell = cell.get("bytes") or cell.get("path")
     if is_image(cell):
         return cell
-    if not cell:
-        raise ValueError("the cell is empty")
+    if not isinstance(cell, str | bytes | ImageFile) or not cell:
+        raise ValueError("the cell holds no image" if isinstance(cell, int | float | list) else "the cell is empty")
     if not isinstance(cell, bytes):
-        with (cell if isinstance(cell, DataFile) else _find(cell.strip(), table)).open() as handle:
-            cell = handle.read()
+        cell = _content(cell, finder or Finder(), table)
     try:
         image = pillow.open(io.BytesIO(cell))
         image.load()
@@ -59,13 +72,14 @@ def pixels(image: Any, channels: int | None) -> np.ndarray:
     return np.ascontiguousarray(np.atleast_3d(array).transpose(2, 0, 1))
 
 
-def _find(path: str, table: DataFile | None) -> DataFile:
-    candidates = []
-    if table is not None and not uris.is_uri(path) and not path.startswith(("/", "~")):
-        candidates.append((table.filesystem, posixpath.join(posixpath.dirname(table.path), path.replace("\\", "/"))))
-    for filesystem, place in [*candidates, uris.resolve(path)]:
-        try:
-            return DataFile(filesystem, *posixpath.split(posixpath.normpath(place))).inspected()
-        except FileNotFoundError:
-            continue
-    raise ValueError(f"there is no image at {uris.redact(path)}")
+def _content(cell: str | ImageFile, finder: Finder, table: DataFile | None) -> bytes:
+    name = uris.redact(cell) if isinstance(cell, str) else cell.file.name
+    try:
+        with outages(f"Reading the image {name}"):
+            if isinstance(cell, ImageFile):
+                return planned_content(cell.file, cell.fingerprint)
+            if (file := finder.find(cell, table)) is None:
+                raise ValueError(f"there is no image at {name}")
+            return file.read()
+    except OSError as error:  # a failing disk is not the row's fault
+        raise RunFailed(uris.redact(f"Cannot read the image {name}: {error}")) from None

@@ -1,13 +1,14 @@
 """Class names and their indices."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gradmill.data.columns.numbers import parse
+from gradmill.data.columns.names import folded, printable
+from gradmill.data.columns.numbers import is_number, parse
 from gradmill.data.config import DataConfig, Needs
 from gradmill.data.rows import InputRows, cells, is_sequence
 from gradmill.errors import Refusal, suggest
@@ -27,9 +28,14 @@ def name_of(value: Any) -> str:
 
 
 def lookup(names: Sequence[Any], key: str, indices_pass: bool = False) -> Callable[[Any], Any]:
-    """Maps a value, or a list of them, to indices. With `indices_pass`, a number that is no name is an index."""
+    """Maps a value, or a list of them, to indices. Letter case counts only where it tells two names apart.
+
+    With `indices_pass`, a number is an index, unless some names are numbers too.
+    """
     indices = {name_of(name): index for index, name in enumerate(names)}
-    indices_pass = indices_pass and not all(_is_number(name) for name in indices)
+    alike = Counter(map(folded, indices))
+    loose = {folded(name): index for name, index in indices.items() if alike[folded(name)] == 1}
+    numerals = sum(map(is_number, indices))
 
     def index_of(value: Any) -> Any:
         if is_sequence(value):
@@ -37,7 +43,9 @@ def lookup(names: Sequence[Any], key: str, indices_pass: bool = False) -> Callab
         name = name_of(value)
         if name in indices:
             return indices[name]
-        if indices_pass and _is_number(name):
+        if folded(name) in loose:
+            return loose[folded(name)]
+        if indices_pass and is_number(name) and (not numerals or name == str(IGNORED)):
             return parse(name)
         raise ValueError(f"holds {name[:40]!r}, which is not in {key}")
 
@@ -62,14 +70,14 @@ class LabelSurvey:
                     self._count(name_of(value), count, place, row)
             return
         for row, cell in enumerate(cells(values)):
-            if cell is None or row in rows.problems:
+            if cell is None or isinstance(cell, Mapping) or row in rows.problems:
                 continue
             for value in _names_in(cell) if is_sequence(cell) else [cell]:
                 self._count(name_of(value), 1, place, row)
 
     def settle(self, earlier: list[str] | None, folders: bool) -> dict[str, Any]:
         """`classes`, the rule that gave them, and the labels that the model's outputs must be checked against."""
-        numbers = {name: parse(name) for name in self.counts if _is_number(name)}
+        numbers = {name: parse(name) for name in self.counts if is_number(name)}
         numbered = sum(self.counts[name] for name in numbers)
         are_indices = numbered == self.counts.total() if folders else 2 * numbered >= self.counts.total()
         if self.config.classes is not None:
@@ -110,29 +118,23 @@ class LabelSurvey:
         known = self.needs.model_classes()
         if not known:
             return None
-        spelled = {name.casefold(): name for name in self.counts}
-        classes = [name if name in self.counts else spelled.get(name.casefold(), name) for name in known]
+        spelled = {folded(name): name for name in self.counts}
+        classes = [name if name in self.counts else spelled.get(folded(name), name) for name in known]
         self._check_known(classes, "the model's classes")
         return classes
 
     def _check_known(self, classes: list[str], origin: str) -> None:
         index_of = lookup(classes, origin, indices_pass=True)
-        for name in self.counts if not self.config.transform else ():
+        for name in self.counts if not self.config.remakes_samples else ():
             try:
                 name == str(IGNORED) or index_of(name)
             except ValueError:
+                nearest = suggest(name, map(printable, classes))
                 raise Refusal(
-                    f"The label {name!r} of {self.places[name]} is not among {origin}. {suggest(name, classes)} "
+                    f"The label {name[:100]!r} of {self.places[name]} is not among {origin}. {nearest} "
                     "data.classes lists the data's names in the order of the model's outputs."
                 ) from None
 
 
 def _names_in(items: Any) -> list[str]:
     return list(items) if len(items) and isinstance(items[0], str) else []
-
-
-def _is_number(name: str) -> bool:
-    try:
-        return parse(name) is not None
-    except ValueError:
-        return False

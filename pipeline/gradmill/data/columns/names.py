@@ -2,10 +2,12 @@
 
 import glob
 import re
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Container, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from gradmill.data.columns.template import TEMPLATE, Template
 from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.errors import Refusal, listed, suggest
 
@@ -15,7 +17,17 @@ _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 def plain(name: str) -> str:
     """A name without the case, spacing and invisible marks in which people's headers differ."""
-    return re.sub(r"[\s_]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip().casefold())
+    return re.sub(r"[\s_]+", "_", folded(name.replace("\ufeff", "").replace("\u200b", "").strip()))
+
+
+def folded(text: str) -> str:
+    """The same for any letter case, and whether an accent is part of its letter or follows it."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
+def printable(text: str) -> str:
+    """The data's own text for a message, with line breaks and a terminal's escapes spelled out."""
+    return text if text.isprintable() else repr(text)
 
 
 def match(wanted: Iterable[str], names: list[str], place: str) -> dict[str, int]:
@@ -72,45 +84,71 @@ class Sample(dict[str, Any]):
 
 def named(config: DataConfig) -> list[str]:
     """The columns that the config names."""
-    return columns_of([config.id, config.input, config.target, config.keep, list(config.categories)])
+    inputs = config.input if config.template is None else Template(config.template).columns
+    return columns_of([config.id, inputs, config.target, config.keep, list(config.categories)])
+
+
+def find_all(spec: Any, names: list[str], place: str) -> list[int]:
+    """The positions of the columns that `data.input` or `data.target` names, by a pattern too."""
+    wanted = columns_of(spec)
+    found = match(wanted, names, place)
+    patterns = [name for name in wanted if name not in found and glob.has_magic(name)]
+    fitting = [at for at, name in enumerate(names) if any(fits(name, pattern) for pattern in patterns)]
+    return [*found.values(), *fitting]
+
+
+def fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(plain(name), plain(pattern))
 
 
 def require_columns(wanted: Iterable[str], names: list[str], place: str, hint: str = "") -> None:
     found = match(wanted := list(wanted), names, place)
     if missing := [name for name in wanted if name not in found]:
-        raise Refusal(f"{place} has no column {missing[0]!r}. {suggest(missing[0], names)} {hint}".strip())
+        raise Refusal(
+            f"{place} has no column {missing[0]!r}. {suggest(missing[0], map(printable, names))} {hint}".strip()
+        )
 
 
 def roles(config: DataConfig, needs: Needs, names: list[str], place: str) -> tuple[Any, Any]:
     """`data.input` and `data.target` with patterns expanded, and filled in where the columns leave no doubt."""
     given = match(columns_of([config.id, config.input, config.target]), names, place)
-    free = [name for position, name in enumerate(names) if position not in given.values()]
-    target = _expanded(config.target, free)
+    taken = set(given.values())
+    free = [name for position, name in enumerate(names) if position not in taken]
+    target = _expanded(config.target, free, given)
     usual = [name for name in free if plain(name) in _USUAL_TARGETS]
+    if config.template is not None:  # a column that the text quotes is not also its target, unless the config says so
+        usual = [name for name in usual if not match(Template(config.template).columns, [name], place)]
     if target is None and len(usual) == 1 and (needs.target or config.input is None):
         target = usual[0] if needs.classes or needs.target or "input_ids" in free else None
     if target is None and needs.target:
-        raise Refusal(f"data.target is not set. Set it to the column of targets in {place}: {listed(free, 12)}.")
-    free = [name for name in free if name not in columns_of(target)]
+        raise Refusal(f"data.target is not set. Set it to the column of targets in {place}: {_shown(free)}.")
+    if config.template is not None:
+        return TEMPLATE, target
+    targets = set(columns_of(target))
+    free = [name for name in free if name not in targets]
     if config.input is not None or needs.all_columns:
-        return _expanded(config.input, free), target
-    free = [name for name in free if plain(name) not in map(plain, config.keep)] or free
+        return _expanded(config.input, free, given), target
+    kept = set(map(plain, config.keep))
+    free = [name for name in free if plain(name) not in kept] or free
     if "input_ids" in free:
         return {name: name for name in free if name in _TOKEN_COLUMNS}, target
     if len(free) == 1 or "messages" in free or ("input" in free and "0" in free):
         return "messages" if "messages" in free else "input" if "input" in free else free[0], target
     if free and all(re.fullmatch(r"input_\d+", name) for name in free):
         return {name.removeprefix("input_"): name for name in free}, target  # a tuple's items, as positional arguments
-    raise Refusal(
-        f"data.input is not set. Set it to the model's input among the columns of {place}: {listed(free, 12)}."
-    )
+    raise Refusal(f"data.input is not set. Set it to the model's input among the columns of {place}: {_shown(free)}.")
 
 
-def _expanded(spec: Any, free: list[str]) -> Any:
+def _shown(names: list[str]) -> str:
+    return listed(map(printable, names), 12)
+
+
+def _expanded(spec: Any, free: list[str], exact: Container[str]) -> Any:
+    """A name that a column has, such as `Smoker?`, is no pattern."""
     if isinstance(spec, Mapping):
-        return {str(key): _expanded(value, free) for key, value in spec.items()}
+        return {str(key): _expanded(value, free, exact) for key, value in spec.items()}
     if isinstance(spec, list | tuple):
-        return [name for item in spec for name in columns_of(_expanded(item, free))]
-    if isinstance(spec, str) and glob.has_magic(spec):
-        return [name for name in free if fnmatchcase(plain(name), plain(spec))] or spec
+        return [name for item in spec for name in columns_of(_expanded(item, free, exact))]
+    if isinstance(spec, str) and spec not in exact and glob.has_magic(spec):
+        return [name for name in free if fits(name, spec)] or spec
     return None if spec is None else str(spec)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradmill.data.rows import Column, cells
+from gradmill.data.columns import vectors
+from gradmill.data.rows import DEEPEST, Column, cells, is_too_deep
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"})
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
+_NUMBER = re.compile(r"[-+]?((\d++\.?\d*+|\.\d++)(e[-+]?\d+)?|inf|infinity)")
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
@@ -36,13 +38,24 @@ def to_numbers(column: Column, empty_as_nan: bool = False, convert: Callable[[An
         try:
             filled = convert is not None and cell is not None and not (isinstance(cell, str) and not cell.strip())
             values.append(_array(convert(cell) if convert and filled else cell, empty_as_nan))
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
             values.append(None)
             faults[row] = str(error)
+    _shape_empty_lists(values)
     stand_in = np.zeros_like(next((value for value in values if value is not None), np.int64(0)))
     values = [stand_in if value is None else value for value in values]
     same = all(value.shape == stand_in.shape for value in values)
     return Numbers(np.stack(values) if same and values else values, faults)
+
+
+def _shape_empty_lists(values: list[Any]) -> None:
+    """`[]` has no type and one axis. Beside lists of boxes, it is no boxes of four numbers."""
+    example = next((value for value in values if value is not None and value.size and value.ndim), None)
+    if example is None:
+        return
+    for row, value in enumerate(values):
+        if value is not None and value.shape == (0,):
+            values[row] = example[:0]
 
 
 def parse(text: str) -> Any:
@@ -58,22 +71,40 @@ def parse(text: str) -> Any:
     if (word.startswith("[") or len(items) > 3) and all(map(_NUMBER.fullmatch, items)):
         return list(map(parse, items))
     if word.startswith("["):
-        try:
-            return json.loads(text)
-        except ValueError:
-            pass
+        with suppress(ValueError, RecursionError):
+            if not is_too_deep(nested := json.loads(text)):
+                return nested
     raise ValueError(f"holds {text[:40]!r}, which is not a number")
+
+
+def is_number(text: str) -> bool:
+    try:
+        return parse(text) is not None
+    except ValueError:
+        return False
+
+
+def from_tensor(tensor: Any) -> np.ndarray:
+    """NumPy has no bfloat16, and no sparse arrays."""
+    tensor = tensor.detach().cpu().to_dense()
+    return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
 
 
 def _array(cell: Any, empty_as_nan: bool) -> np.ndarray:
     if isinstance(cell, str):
         cell = parse(cell)
-    elif hasattr(cell, "detach"):  # a tensor; NumPy has no bfloat16
-        cell = (cell.float() if "bfloat" in str(cell.dtype) else cell).detach().cpu().numpy()
+    elif hasattr(cell, "detach") and hasattr(cell, "dtype"):
+        cell = from_tensor(cell)
+    elif vectors.is_vector(cell):
+        cell = vectors.dense(cell)
     try:
         array = np.asarray(float(cell) if isinstance(cell, Decimal) else cell)
     except ValueError:
         raise ValueError("holds lists of different lengths") from None
+    except (LookupError, RuntimeError):  # an object with a length, but no numbered items
+        raise ValueError(f"holds a {type(cell).__name__}, which is not a number") from None
+    if array.ndim > DEEPEST // 2:
+        raise ValueError(f"holds lists that are nested {array.ndim} deep")
     if array.dtype.kind in "biufc":
         return array
     if cell is None:

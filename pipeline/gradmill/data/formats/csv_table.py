@@ -6,10 +6,11 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.csv
 
-from gradmill.data.columns.names import match, named
+from gradmill.data.columns.names import find_all, match
+from gradmill.data.columns.template import Template
 from gradmill.data.config import columns_of
 from gradmill.data.files import format_of
-from gradmill.data.formats import dialect, lines
+from gradmill.data.formats import decimals, dialect, lines
 from gradmill.data.formats.delimited import Malformed, Splitter
 from gradmill.data.formats.text_tables import UNDECODABLE, RecordTable
 from gradmill.data.rows import Column, InputRows
@@ -51,12 +52,45 @@ class CsvTable(RecordTable):
     def parse(self, records: list[bytes], columns: dict[str, int]) -> InputRows:
         rows = InputRows(len(records), {})
         text, positions = b"".join(records), sorted(set(columns.values()))
-        held = self._regular(records, text, positions) or self._one_by_one(records, positions, rows)
-        mark = self.form.get("decimal")
-        if mark == "comma" or (mark and (b'"' if self.form["delimiter"] == "," else b",") in text):
-            held |= {at: dialect.standard_numbers(held[at], mark) for at in held.keys() - set(self.form["text"])}
+        held = self._cells(records, text, positions, rows)
+        rows.as_typed = {name: held[columns[name]] for name in self.config.keep if name in columns}
+        mark = self.form.get("decimal", "point")
+        if mark == "comma" or decimals.may_hold_separators(text, self.form["delimiter"]):
+            held |= {at: decimals.standard_numbers(held[at], mark) for at in held.keys() - set(self.form["text"])}
         rows.columns = {name: held[at] for name, at in columns.items()}
         return rows
+
+    @cached_property
+    def first_evidence(self) -> decimals.Evidence:
+        return self.decimal_evidence(whole=False)
+
+    def decimal_evidence(self, whole: bool) -> decimals.Evidence:
+        """What the columns in use show of the decimal mark: up to the first proof, or in the `whole` file."""
+        config, form = self.config, self.form
+        any_column = config.remakes_samples or self.needs.all_columns
+        if any_column:
+            used = set(range(form["width"]))
+        else:
+            quoted = [] if config.template is None else Template(config.template).columns
+            used = set(find_all([config.input, config.target, quoted], self.names, self.file.name))
+            if config.input is None and config.template is None:
+                used |= set(range(form["width"])) - set(find_all(config.keep, self.names, self.file.name))
+        some_are_words = any_column or (self.needs.classes and form["delimiter"] == ",")
+        positions = sorted(used - set(form["text"]))
+        evidence = decimals.Evidence(self.file.name, form["delimiter"])
+        if not positions:
+            return evidence
+        for records in self.blocks(form["start"], fewest_rows=min(len(positions), 1024)):
+            held = self._cells(records, b"".join(records), positions, InputRows(len(records), {}))
+            evidence.add([(self.names[at], held[at]) for at in positions], some_are_words)
+            if not whole and (evidence.proofs or self._has_only_points):
+                break
+        return evidence
+
+    @cached_property
+    def _has_only_points(self) -> bool:
+        """Between commas, a decimal comma would need quotes."""
+        return self.form["delimiter"] == "," and not any(b'"' in chunk for chunk in self.text(self.form["start"]))
 
     def detect(self) -> None:
         form, config, name = self.form, self.config, self.file.name
@@ -84,7 +118,7 @@ class CsvTable(RecordTable):
         if config.columns and len(config.columns) not in (form["width"], form["width"] - (not first[-1].strip())):
             raise Refusal(f"data.columns has {len(config.columns)} names, and {name} has {form['width']} columns.")
         self._detect_quotes()
-        self._detect_numbers()
+        self._detect_text_columns()
 
     @cached_property
     def _header(self) -> bytes:
@@ -102,21 +136,19 @@ class CsvTable(RecordTable):
         self.form["quoted"] = quoted is not False
         self.__dict__.pop("splitter", None)
 
-    def _detect_numbers(self) -> None:
-        form, name = self.form, self.file.name
+    def _detect_text_columns(self) -> None:
+        """Their cells stay as typed, even those that look like numbers."""
+        config, form = self.config, self.form
         sample = [cells for cells in map(self.splitter.cells, self.first_rows()[:200]) if len(cells) == form["width"]]
-        ids = match(columns_of(self.config.id), self.names, name).values()
+        listed = {**config.categories, **dict.fromkeys(columns_of(config.target), config.classes or [])}
+        with_commas = [column for column, names in listed.items() if any("," in str(name) for name in names)]
+        quoted = [] if config.template is None else Template(config.template).text_columns
+        words = set(match(columns_of([config.id, with_commas, quoted]), self.names, self.file.name).values())
         columns = enumerate(zip(*sample))
-        form["text"] = [at for at, cells in columns if self.needs.text or at in ids or not dialect.is_numeric(cells)]
-        if self.config.decimal:
-            form["decimal"] = self.config.decimal
-        elif form["delimiter"] != "," or any(b'"' in chunk for chunk in self.text(form["start"])):
-            numeric = {self.names[at]: at for at in self.spelled_numbers()}
-            used = {self.names[at] for at in match(named(self.config), self.names, name).values()}
-            everything = self.config.transform or self.needs.all_columns or "*" in str(self.config.input) or not used
-            blocks = (rows.columns for rows in self.read((0, form["start"]), numeric)) if numeric else ()
-            semicolons = form["delimiter"] == ";"
-            form["decimal"] = dialect.decimal_mark(blocks, set(numeric) if everything else used, semicolons, name)
+        form["text"] = [at for at, cells in columns if self.needs.text or at in words or not dialect.is_numeric(cells)]
+
+    def _cells(self, records: list[bytes], text: bytes, positions: list[int], rows: InputRows) -> dict[int, Column]:
+        return self._regular(records, text, positions) or self._one_by_one(records, positions, rows)
 
     def _regular(self, records: list[bytes], text: bytes, positions: list[int]) -> dict[int, Column] | None:
         """Arrow's parser, ten times faster, when no row needs a closer look."""
@@ -137,7 +169,9 @@ class CsvTable(RecordTable):
             )
         except pa.ArrowInvalid:
             return None
-        return {at: table[str(at)].combine_chunks() for at in positions} if table.num_rows == len(records) else None
+        if table.num_rows != len(records):
+            return None
+        return dict(zip(positions, map(pa.ChunkedArray.combine_chunks, table.columns)))
 
     def _one_by_one(self, records: list[bytes], positions: list[int], rows: InputRows) -> dict[int, Column]:
         width = self.form["width"]

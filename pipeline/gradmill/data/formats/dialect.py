@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from gradmill.data.columns.names import named, plain
 from gradmill.data.columns.numbers import MISSING
 from gradmill.data.config import DataConfig
@@ -17,9 +14,6 @@ from gradmill.errors import Refusal
 
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"[-+−]?(?:\d[\d.,'’ \xa0\u202f]*|[.,]\d+)(?:[eE][-+]?\d+)?")
-_GROUP = "'’ \xa0\u202f"
-# For each decimal mark: itself, and the marks that may then separate thousands.
-_MARKS = {"point": (".", "," + _GROUP), "comma": (",", "." + _GROUP)}
 
 
 @dataclass
@@ -122,42 +116,3 @@ def quotes_enclose(blocks: Iterable[list[bytes]], width: int) -> bool:
         else:
             needed += any(not cell or re.search(rb'["\t\r\n]', cell) for cell in cells)
     return needed > stray or (everywhere and not stray)
-
-
-def decimal_mark(blocks: Iterable[dict[str, pa.Array]], used: set[str], semicolons: bool, name: str) -> str:
-    """`point` or `comma`, from the first numbers that can be read in only one way."""
-    doubtful = None
-    for columns in blocks:
-        proof: dict[str, str] = {}
-        for column, cells in columns.items():
-            cells = pc.utf8_trim_whitespace(cells.filter(pc.match_substring_regex(cells, "[.,]")))
-            fits = {mark: pc.match_substring_regex(cells, _spelling(mark)) for mark in _MARKS}
-            for mark, other in (("point", "comma"), ("comma", "point")):
-                if len(only := cells.filter(pc.and_not(fits[mark], fits[other]))):
-                    proof.setdefault(mark, f"{only[0]} in column {column!r}")
-            for cell in cells.filter(pc.and_(*fits.values())).to_pylist() if column in used else ():
-                if doubtful is None and (semicolons or "," in cell):
-                    doubtful = f"{cell} in column {column!r}"
-        if len(proof) == 2:
-            raise Refusal(f"{name} has both {' and '.join(proof.values())}. Set data.decimal to point or comma.")
-        if proof:
-            return next(iter(proof))
-    if doubtful:
-        raise Refusal(
-            f"In {name}, {doubtful} could have a decimal mark or a thousands separator. "
-            "Set data.decimal to point or comma."
-        )
-    return "point"
-
-
-def standard_numbers(cells: pa.Array, mark: str) -> pa.Array:
-    """The cells that are numbers with this decimal mark, with a point and without separators."""
-    decimal, separators = _MARKS[mark]
-    trimmed = pc.utf8_trim_whitespace(cells)
-    standard = pc.replace_substring(pc.replace_substring_regex(trimmed, f"[{separators}]", ""), decimal, ".")
-    return pc.if_else(pc.match_substring_regex(trimmed, _spelling(mark)), standard, cells)
-
-
-def _spelling(mark: str) -> str:
-    decimal, separators = _MARKS[mark]
-    return rf"^[-+−]?(\d*|[1-9]\d{{0,2}}([{separators}]\d{{3}})+)([{decimal}]\d+)?([eE][-+]?\d+)?$"

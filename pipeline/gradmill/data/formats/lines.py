@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 2**20
 ROW_LIMIT = 2**26
+BLANK_LIMIT = 2**22  # bytes of blank lines in a row
 
 # Takes whole lines, and whether no more can follow. Returns the records that are complete, ends of line included.
 Splitter = Callable[[bytes, bool], list[bytes]]
@@ -38,6 +39,7 @@ def split_lines(text: bytes, final: bool) -> list[bytes]:
 def chunks(file: DataFile, encoding: str = "utf-8", offset: int = 0) -> Iterator[bytes]:
     """The text as UTF-8, from an offset into that form. Bytes that the encoding lacks stay invalid."""
     decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)(errors="gradmill.mark")
+    limits = _Limits(file.name)
     with ExitStack() as stack:
         stream = _decompressed(file, stack)
         if not decoder and not compression_of(file.name):
@@ -46,12 +48,39 @@ def chunks(file: DataFile, encoding: str = "utf-8", offset: int = 0) -> Iterator
         while chunk := stream.read(CHUNK_BYTES):
             if decoder:
                 chunk = decoder.decode(chunk).encode(errors="surrogateescape")
+            limits.check(chunk)
             if len(chunk) > offset:
                 yield chunk[offset:]
             offset = max(offset - len(chunk), 0)
 
 
 codecs.register_error("gradmill.mark", lambda error: ("\udcff", error.end))
+
+
+class _Limits:
+    """Refuses a file at the first pass over it. A small archive can hold gigabytes without a row."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._line_bytes = self._blank_bytes = 0
+
+    def check(self, chunk: bytes) -> None:
+        last_break = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
+        self._line_bytes = self._line_bytes + len(chunk) if last_break < 0 else len(chunk) - last_break - 1
+        self._blank_bytes = self._blank_bytes + len(chunk) if chunk.isspace() else 0
+        if self._line_bytes > ROW_LIMIT:
+            raise _too_long(self._name)
+        if self._blank_bytes > BLANK_LIMIT:
+            raise Refusal(
+                f"{self._name} has more blank lines in a row than the limit of {BLANK_LIMIT >> 20} MB. Remove them."
+            )
+
+
+def _too_long(name: str) -> Refusal:
+    return Refusal(
+        f"A row of {name} is longer than the limit of {ROW_LIMIT >> 20} MB. Check that the file has line breaks, "
+        "as JSON Lines has after each object, or store rows this large as Parquet."
+    )
 
 
 def records(text: Iterable[bytes], split: Splitter, name: str) -> Iterator[list[bytes]]:
@@ -64,10 +93,7 @@ def records(text: Iterable[bytes], split: Splitter, name: str) -> Iterator[list[
         end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
         complete = split(held[:end], False) or (split(held[:end], True)[:1] if len(held) > ROW_LIMIT else [])
         if len(complete[0] if complete else held) > ROW_LIMIT:
-            raise Refusal(
-                f"A row of {name} is longer than the limit of {ROW_LIMIT >> 20} MB. "
-                "Check that the file has line breaks, or store rows this large as Parquet."
-            )
+            raise _too_long(name)
         held = held[sum(map(len, complete)) :]
         enough = min(2 * len(held), ROW_LIMIT + 1)  # a long record is not searched again for every chunk
         if complete:

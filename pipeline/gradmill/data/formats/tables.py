@@ -219,11 +219,12 @@ def _arrow_reader(handle: pa.NativeFile) -> Any:
 
 
 def _rows_of(batch: pa.RecordBatch, columns: dict[str, Any]) -> InputRows:
-    taken = {name: _unwrapped(batch.column(key)) for name, key in columns.items()}
+    taken = {name: unwrapped(batch.column(key)) for name, key in columns.items()}
     return InputRows(batch.num_rows, taken, nbytes=sum(getattr(column, "nbytes", 0) for column in taken.values()))
 
 
-def _unwrapped(column: pa.Array) -> Column:
+def unwrapped(column: pa.Array) -> Column:
+    """Without the encodings and extension types that Arrow has for the same values."""
     if isinstance(column, pa.FixedShapeTensorArray) and len(column) and not column.null_count:
         return column.to_numpy_ndarray()
     if isinstance(column, pa.ExtensionArray):

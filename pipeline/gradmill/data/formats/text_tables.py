@@ -9,11 +9,12 @@ from typing import Any
 
 from gradmill.data.formats import lines
 from gradmill.data.formats.tables import Entry, Table
-from gradmill.data.rows import InputRows, from_samples
+from gradmill.data.rows import DEEPEST, InputRows, from_samples, is_too_deep
 from gradmill.errors import Refusal
 from gradmill.status import Status
 
 UNDECODABLE = "the row holds bytes that are not text in the file's encoding; data.encoding names another"
+_WIDE_BLOCK_BYTES = 2**24
 
 
 class RecordTable(Table):
@@ -58,10 +59,21 @@ class RecordTable(Table):
         return entries
 
     def read(self, entry: Entry, columns: dict[str, int]) -> Iterator[InputRows]:
-        for records in filter(None, map(self.filled, self.records(entry[1]))):
+        for records in self.blocks(entry[1], fewest_rows=min(len(columns), 1024)):
             rows = self.parse(records, columns)
             rows.nbytes = 4 * sum(map(len, records))
             yield rows
+
+    def blocks(self, offset: int, fewest_rows: int) -> Iterator[list[bytes]]:
+        """Each column of each block has a fixed cost, so a wide table needs more than a megabyte at a time."""
+        held: list[bytes] = []
+        for records in self.records(offset):
+            held += self.filled(records)
+            if held and (len(held) >= fewest_rows or sum(map(len, held)) > _WIDE_BLOCK_BYTES):
+                yield held
+                held = []
+        if held:
+            yield held
 
     def _skipped_bytes(self) -> int:
         above: list[bytes] = []
@@ -124,6 +136,10 @@ class JsonTable(RecordTable):
             if sample is None:
                 start = records[row][:60].decode(errors="replace").strip()
                 rows.reject(row, Status.BAD_INPUT, f"the line is not valid JSON in UTF-8: {start}")
+            elif records[row].count(b"[") + records[row].count(b"{") > DEEPEST:
+                for name in (name for name, column in held.items() if is_too_deep(column[row])):
+                    rows.reject(row, Status.BAD_INPUT, f"column {name!r} is nested more than {DEEPEST} deep")
+                    held[name][row] = None
         return rows
 
 

@@ -1,0 +1,223 @@
+"""Finds the files that `data.path` names."""
+
+import glob
+import logging
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from pyarrow.fs import FileSelector, FileSystem, FileType
+
+from gradmill import uris
+from gradmill.data import stores
+from gradmill.data.config import FORMATS
+from gradmill.data.files import DataFile, format_of, nearest_files, without_options
+from gradmill.data.table_logs import refuse_logged_tables
+from gradmill.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Listing:
+    files: list[DataFile]
+    single: bool  # `data.path` names one file
+    images: bool
+
+
+@dataclass
+class _Place:
+    """What one path names."""
+
+    shown: str
+    filesystem: FileSystem
+    folder: str  # that its files are named from
+    rest: list[str]  # what is left of the path: nothing, a file's name, or a pattern's parts
+    is_file: bool
+
+    @property
+    def literal_parts(self) -> list[str]:
+        """Those of the path before any pattern."""
+        return [*self.folder.rstrip("/").split("/"), *(self.rest if self.is_file else [])]
+
+
+class DataPaths:
+    """Names each file of `data.path`, and finds a file by that name without listing any folder."""
+
+    def __init__(self, path: Any, declared_format: str | None) -> None:
+        self._is_list = isinstance(path, list | tuple)
+        self._locations = [str(each) for each in path] if self._is_list else [str(path)]
+        self._declared = declared_format
+
+    @cached_property
+    def listing(self) -> Listing:
+        if not self._is_list:
+            return _listed(self._places[0], self._declared)
+        files: dict[str, DataFile] = {}
+        for place in self._places:
+            listing = _listed(place, self._declared)
+            if listing.images:
+                raise Refusal(f"A list in data.path takes tables, and {place.shown} holds images. Name one folder.")
+            root = self._root(place)
+            for file in listing.files:
+                name = file.path.removeprefix(root).lstrip("/")
+                if file.path in files or self.file(name).path != file.path:
+                    raise Refusal(f"The paths in data.path overlap at {file.path}. List each file once.")
+                files[file.path] = DataFile(file.filesystem, root, name, file.size, file.changed)
+        return Listing(list(files.values()), single=False, images=False)
+
+    def file(self, name: str) -> DataFile:
+        if not self._is_list:
+            return DataFile(self._places[0].filesystem, self._places[0].folder, name)
+        parts = name.split("/")
+        for end in range(len(parts), 0, -1):
+            for place in self._by_start.get("/".join(parts[:end]), ()):
+                if place.is_file or _fits(parts[end:], place.rest):
+                    return DataFile(place.filesystem, self._root(place), name)
+        raise FileNotFoundError(f"{name} is in none of the paths in data.path")
+
+    @cached_property
+    def _places(self) -> list[_Place]:
+        return [_located(location) for location in self._locations]
+
+    @cached_property
+    def _depth(self) -> int:
+        """The fewest parts from the end of a list's paths that tell them apart.
+
+        A file's name starts with those, so that it stays the same when other paths join or leave the list.
+        """
+        named = {tuple(place.literal_parts) for place in self._places}
+        depth = 1
+        while len({parts[-depth:] for parts in named}) < len(named):
+            depth += 1
+        return depth
+
+    @cached_property
+    def _by_start(self) -> dict[str, list[_Place]]:
+        places: dict[str, list[_Place]] = {}
+        for place in self._places:
+            places.setdefault("/".join(place.literal_parts[-self._depth :]).lstrip("/"), []).append(place)
+        return places
+
+    def _root(self, place: _Place) -> str:
+        parts = place.literal_parts
+        return "/".join(parts[: -self._depth]) or ("/" if place.folder.startswith("/") else "")
+
+
+@contextmanager
+def _listing(shown: str) -> Iterator[None]:
+    try:
+        with stores.outages(f"Listing data.path {shown}"):
+            yield
+    except OSError as error:
+        raise Refusal(uris.redact(f"Cannot read data.path {shown}: {error}")) from None
+
+
+def _located(location: str) -> _Place:
+    shown = uris.redact(location)
+    with _listing(shown):
+        filesystem, path = stores.resolve(location)
+        literal = filesystem.get_file_info(path).type
+    if literal == FileType.Directory:
+        return _Place(shown, filesystem, path, [], is_file=False)
+    if stores.is_web(path):
+        if literal != FileType.File:
+            raise Refusal(f"data.path {shown} does not exist, or its server denies access. A URL must name one file.")
+        folder = posixpath.dirname(without_options(path))
+        return _Place(shown, filesystem, folder, [path[len(folder) + 1 :]], is_file=True)
+    parts = path.split("/")
+    wild = [index for index, part in enumerate(parts) if glob.has_magic(part)] if literal != FileType.File else []
+    cut = wild[0] if wild else len(parts) - 1
+    return _Place(shown, filesystem, "/".join(parts[:cut]) or "/", parts[cut:], literal == FileType.File)
+
+
+def _listed(place: _Place, declared: str | None) -> Listing:
+    with _listing(place.shown):
+        if place.is_file:
+            files = usable = [DataFile(place.filesystem, place.folder, place.rest[0]).inspected()]
+        else:
+            files = _walk(place)
+            usable = _data_among(files, declared, place.shown)
+    if not usable or format_of(usable[0].name, declared) is None:
+        if not files:
+            raise Refusal(f"The dataset is empty: data.path {place.shown} holds no file.")
+        raise Refusal(f"Cannot tell the format of {files[0].path}. Set data.format to one of {', '.join(FORMATS)}.")
+    return Listing(usable, place.is_file, format_of(usable[0].name, declared) == "images")
+
+
+def _walk(place: _Place) -> list[DataFile]:
+    filesystem, folder, pattern = place.filesystem, place.folder, place.rest
+    if pattern and not any(glob.has_magic(part) for part in pattern):
+        hint = nearest_files(filesystem, posixpath.join(folder, pattern[0]))
+        raise Refusal(f"data.path {place.shown} does not exist. {hint}".strip())
+    files, runs = [], []
+    for info in _entries(filesystem, folder, pattern):
+        name = info.path.removeprefix(folder).lstrip("/")
+        if info.base_name == "_manifest.json" and "/" in name:
+            runs.append(name.removesuffix(info.base_name))
+        if not _is_hidden(name) and _fits(name.split("/"), pattern):
+            files.append(DataFile(filesystem, folder, name, info.size, info.mtime_ns or 0))
+    outputs = tuple(runs)
+    files = [file for file in files if not file.name.startswith(outputs)]
+    refuse_logged_tables(files)
+    return sorted(files, key=lambda file: _natural(file.name))
+
+
+def _is_hidden(name: str) -> bool:
+    """A partition's folder may start with an underscore, as `_c0=1` does."""
+    *folders, base = name.split("/")
+    plain_folders = [folder for folder in folders if not re.match(r"_.*=", folder)]
+    return any(part.startswith((".", "_")) for part in [*plain_folders, base])
+
+
+def _entries(filesystem: FileSystem, folder: str, pattern: list[str]) -> list[Any]:
+    """Files beneath the folder, without descending into folders that the pattern rules out."""
+    whole = not pattern or pattern[0] == "**"
+    infos = filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=whole))
+    files = [info for info in infos if info.type == FileType.File]
+    for info in [] if whole else infos:
+        if info.type == FileType.Directory and fnmatchcase(info.base_name, pattern[0]):
+            files += _entries(filesystem, info.path, pattern[1:])
+    return files
+
+
+def _fits(parts: list[str], pattern: list[str]) -> bool:
+    """A pattern that matches a folder takes all beneath it."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _natural(name: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda digits: digits.group().zfill(20), name), name
+
+
+def _data_among(files: list[DataFile], declared: str | None, shown: str) -> list[DataFile]:
+    """The files of a folder that are its data, not its notes."""
+    if any(file.name == "dataset_dict.json" for file in files):
+        splits = sorted({file.name.partition("/")[0] for file in files if "/" in file.name})
+        raise Refusal(f"{shown} holds several splits. Set data.path to the folder of one: {', '.join(splits)}.")
+    if {"state.json", "dataset_info.json"} <= {file.name for file in files}:
+        return [file for file in files if re.fullmatch(r"(data-.*|dataset)\.arrow", file.name)]
+    files = [file for file in files if not re.search(r"(?i)(^|/)(readme|licen[cs]e)(\.\w+)?$", file.name)]
+    counts = Counter(format_of(file.name) for file in files)
+    if declared:
+        data = [file for file in files if format_of(file.name) == declared] or files
+    elif counts["images"] > counts.total() - counts["images"] - counts[None]:
+        data = [file for file in files if format_of(file.name) == "images"]
+    else:
+        tables = [file for file in files if format_of(file.name) not in (None, "images")]
+        data = [file for file in tables if not file.name.lower().endswith((".txt", ".json"))] or tables
+    if data and len(data) < len(files):
+        taken = {file.name for file in data}
+        left = [file.name for file in files if file.name not in taken]
+        log.warning("%d of the files in %s are not read as data, such as %s.", len(left), shown, left[0])
+    return data

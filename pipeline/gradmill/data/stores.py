@@ -1,0 +1,152 @@
+"""The file systems that data is read from. Arrow's view of an fsspec store hides its versions and its outages."""
+
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, FSSpecHandler, PyFileSystem
+
+from gradmill import uris
+from gradmill.errors import Outage, is_outage
+from gradmill.targets import explain
+
+# What stores call the mark of a file's version, the most telling first.
+_VERSION_KEYS = (
+    *("etag", "md5hash", "content-md5", "digest", "blob_id", "sha", "generation"),
+    *("lastmodified", "last_modified", "last-modified", "modified", "updated", "modificationtime", "created"),
+)
+
+
+def resolve(location: str) -> tuple[FileSystem, str]:
+    """The file system that holds a path or URI, and the path within it."""
+    filesystem, path = uris.resolve(location)
+    if not isinstance(filesystem, PyFileSystem):
+        return filesystem, path
+    if is_web(path):
+        return PyFileSystem(_WebFile(filesystem.handler.fs, path)), uris.redact(path)
+    return PyFileSystem(_Store(filesystem.handler.fs)), path
+
+
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+@contextmanager
+def outages(doing: str) -> Iterator[None]:
+    """Turns a lost connection or a busy server into an `Outage`, which is tried again."""
+    try:
+        yield
+    except Outage:
+        raise
+    except Exception as error:
+        if not is_outage(error):
+            raise
+        cause = explain(error.__cause__ or error)
+        raise Outage(uris.redact(f"{doing} failed, perhaps only for now: {cause}")) from None
+
+
+class _Store(FSSpecHandler):
+    """Gives a file's version, such as its ETag, as its time of change.
+
+    It avoids fsspec's `isfile`, `isdir` and `find`, which take a failed request for a file that is not there.
+    """
+
+    def get_file_info(self, paths: list[str]) -> list[FileInfo]:
+        infos = []
+        for path in paths:
+            try:
+                infos.append(_described(path, self._details(path)))
+            except FileNotFoundError as error:
+                if is_outage(error):
+                    raise
+                infos.append(FileInfo(path, FileType.NotFound))
+        return infos
+
+    def get_file_info_selector(self, selector: FileSelector) -> list[FileInfo]:
+        if self.get_file_info([selector.base_dir])[0].type != FileType.Directory:
+            return []
+        infos, folders = [], [selector.base_dir]
+        while folders:
+            folder = folders.pop()
+            for details in self.fs.ls(folder, detail=True):
+                info = _described(details["name"].rstrip("/"), details)
+                if info.path.strip("/") == folder.strip("/"):
+                    continue
+                if info.type == FileType.File and not info.mtime_ns:  # a listing may say less than a file's own record
+                    (info,) = self.get_file_info([info.path])
+                if info.type == FileType.Directory and selector.recursive:
+                    folders.append(info.path)
+                infos.append(info)
+        return infos
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        return pa.PythonFile(self.fs.open(path, mode="rb"), mode="r")
+
+    def open_input_stream(self, path: str) -> pa.NativeFile:
+        return self.open_input_file(path)
+
+    def _details(self, path: str) -> Mapping[str, Any]:
+        return self.fs.info(path)
+
+
+class _WebFile(_Store):
+    """One URL, whose credentials stay in here. A server that cannot send a part of it is asked for all of it once."""
+
+    def __init__(self, filesystem: Any, url: str) -> None:
+        super().__init__(filesystem)
+        self._url, self._path = url, uris.redact(url)
+        self._sends_parts = False
+        self._copy: str | None = None
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        if self._copy is None and (self._sends_parts or self._try_part(path)):
+            self._sends_parts = True
+            return super().open_input_file(self._url_of(path))
+        return pa.OSFile(self._downloaded(path))
+
+    def open_input_stream(self, path: str) -> pa.NativeFile:
+        return pa.BufferReader(self.fs.cat_file(self._url_of(path)))
+
+    def _url_of(self, path: str) -> str:
+        return self._url if path == self._path else path
+
+    def _details(self, path: str) -> Mapping[str, Any]:
+        details = self.fs.info(self._url_of(path))
+        if details["size"] is None:
+            details["size"] = os.path.getsize(self._downloaded(path))
+        return details
+
+    def _try_part(self, path: str) -> bool:
+        with self.fs.open(self._url_of(path), mode="rb", cache_type="none") as stream:
+            try:
+                stream.seek(1)
+                return bool(stream.read(1))
+            except ValueError:  # how fsspec reports a server without range requests
+                return False
+
+    def _downloaded(self, path: str) -> str:
+        if path != self._path:
+            raise OSError(f"{path} can be read only from a server with range requests")
+        if self._copy is None:
+            handle, copy = tempfile.mkstemp(prefix="gradmill-")
+            os.close(handle)
+            weakref.finalize(self, os.remove, copy)
+            self.fs.get_file(self._url, copy)
+            self._copy = copy
+        return self._copy
+
+
+def _described(path: str, details: Mapping[str, Any]) -> FileInfo:
+    if details["type"] != "file":
+        return FileInfo(path, FileType.Directory if details["type"] == "directory" else FileType.Unknown)
+    if details.get("mtime"):
+        return FileInfo(path, FileType.File, size=details["size"], mtime=details["mtime"])
+    lowered = {key.lower(): value for key, value in details.items()}
+    version = next((str(lowered[key]) for key in _VERSION_KEYS if lowered.get(key)), None)
+    number = None if version is None else int.from_bytes(hashlib.sha256(version.encode()).digest()[:7])
+    return FileInfo(path, FileType.File, size=details["size"], mtime_ns=number)

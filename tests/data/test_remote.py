@@ -1,0 +1,116 @@
+"""Data on web servers and object stores, all on loopback."""
+
+import io
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
+import pandas as pd
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from gradmill import uris
+from gradmill.data.columns import images
+from gradmill.errors import Outage, Refusal
+from tests.data.reading import LABELLED, driver, png, samples, saved, worker_for
+from tests.s3 import s3  # noqa: F401
+
+TABLE = pd.DataFrame({"x": [1.5, 2.5, 3.5]})
+FILES = {"/t.csv": TABLE.to_csv(index=False).encode(), "/t.parquet": TABLE.to_parquet(), "/1.png": png(1)}
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        server, content = self.server, FILES.get(self.path.partition("?")[0])
+        server.paths.append(self.path)
+        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.kind == "ranges" else None
+        status = server.status or (404 if content is None else 206 if part else 200)
+        content = b"" if status >= 400 else content[int(part[1]) : int(part[2]) + 1] if part else content
+        self.send_response(status)
+        if server.kind != "no length":
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return io.BytesIO(content)
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD().read())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def web():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Files)
+    server.kind, server.status, server.paths, server.url = "ranges", None, [], f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("kind", ["ranges", "no ranges", "no length"])
+@pytest.mark.parametrize("name", ["t.csv?download=true", "t.parquet?from=a/b.txt&token=hush"])
+def test_a_url_with_options_on_any_server(web, kind, name):
+    web.kind, url = kind, f"{web.url}/{name}"
+    assert [row["x"] for row in samples(url, ["x"], order=reversed)] == [3.5, 1.5, 2.5]
+    assert set(web.paths) == {f"/{name}"}
+    assert "hush" not in json.dumps(driver(url).files())
+
+
+def test_a_busy_server_is_an_outage_and_a_missing_file_a_mistake(web, tmp_path):
+    table = driver(f"{web.url}/t.csv")
+    linking = driver(saved(tmp_path, f"photo\n{web.url}/1.png\n{web.url}/2.png\n"))
+    jobs = [(worker_for(source), source.plan(9)[0]) for source in (table, linking)]
+    found, missing = samples(linking.config.path)
+    assert found["photo"].getpixel((0, 0)) == 1 and "no image at" in missing
+    with pytest.raises(Refusal, match="does not exist"):
+        driver(f"{web.url}/other.csv").describe()
+    web.status = 503
+    for worker, shard in jobs:
+        with pytest.raises(Outage):
+            driver(worker.config.path).describe()
+        with pytest.raises(Outage):
+            list(worker.read(shard))
+
+
+@pytest.mark.parametrize("method", ["ls", "info", "_open"])
+def test_a_lost_connection_while_planning_is_an_outage(monkeypatch, method):
+    def cut_off(*arguments, **options):
+        raise ConnectionResetError
+
+    fsspec.filesystem("memory").pipe("/outage/a.csv", b"x\n1\n")
+    monkeypatch.setattr(MemoryFileSystem, method, cut_off)
+    with pytest.raises(Outage):
+        driver("memory://outage").describe()
+
+
+def test_images_on_s3_share_one_client(s3, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("AWS_RETRY_MODE", "standard")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    for shade in range(4):
+        with s3.filesystem.open_output_stream(f"{s3.bucket}/a b/{shade}.png") as stream:
+            stream.write(png(shade))
+    source = driver(saved(tmp_path, "\n".join(s3.uri(f"a%20b/{shade}.png") for shade in range(4)), "a.txt"))
+    worker, opened, resolve = worker_for(source), [], uris.resolve
+    monkeypatch.setattr(uris, "resolve", lambda uri: opened.append(uri) or resolve(uri))
+    (rows,) = worker.read(source.plan(9)[0], threads=3)
+    assert [image.getpixel((0, 0)) for image in rows.columns["text"]] == [0, 1, 2, 3]
+    assert sum(uri.startswith("s3:") for uri in opened) == 1
+    s3.fail("HEAD", "png", times=1000, code="SlowDown")
+    with pytest.raises(Outage):
+        list(worker.read(source.plan(9)[0]))
+    s3.heal()
+
+
+def test_images_are_decoded_at_the_same_time_and_stay_in_order(tmp_path, monkeypatch):
+    for shade in range(6):
+        saved(tmp_path, png(shade) if shade != 4 else b"junk", f"cat/{shade}.png")
+    source, both, decode = driver(tmp_path, LABELLED), threading.Barrier(2, timeout=20), images.decode
+    source.describe()
+    monkeypatch.setattr(images, "decode", lambda *cell, **place: (both.wait(), decode(*cell, **place))[1])
+    (rows,) = source.read(source.plan(9)[0], threads=2)
+    assert [image and image.getpixel((0, 0)) for image in rows.columns["image"]] == [0, 1, 2, 3, None, 5]
+    assert list(rows.problems) == [4]
