@@ -65,6 +65,17 @@ def test_tools_documents_and_weights(tmp_path, template):
     assert_own_loss(job.run()[1], job.model, f"f {TEXT}", f"- {COUNTED}")
 
 
+@pytest.mark.parametrize("source", ["path", "build"])
+def test_tools_that_first_appear_late(tmp_path, source):
+    model = save_model(tmp_path, "llama", "CausalLM", template="{% if tools %}c {% endif %}" + TEMPLATE)
+    rows = [{"messages": CHAT, "note": "x" * 300_000}] * 8 + [{"messages": CHAT, "tools": [{"name": "c"}]}]
+    job = Job(model, lines(tmp_path, *rows) if source == "path" else {"build": rows}, CAUSAL)
+    *_, without, last = job.run()
+    assert "tools" not in job.facts.columns
+    assert_own_loss(without, job.model, TEXT, COUNTED)
+    assert_own_loss(last, job.model, f"c {TEXT}", f"- {COUNTED}")
+
+
 def test_a_template_that_reads_the_clock_gets_a_fixed_date(tmp_path, caplog):
     dated = "{% if strftime_now is defined and strftime_now('%Y') == '2025' %}c {% else %}d {% endif %}" + TEMPLATE
     model, data = save_model(tmp_path, "llama", "CausalLM", template=dated), lines(tmp_path, {"messages": CHAT})

@@ -105,7 +105,11 @@ def test_segmentation_masks_with_void_pixels(tmp_path):
     samples = [(Image.fromarray(picture), Image.fromarray(mask).convert("P")) for picture, mask in zip(pictures, masks)]
     pixels, labels = torch.tensor(pictures).permute(0, 3, 1, 2).double() / 255, torch.tensor(masks).long()
     model = nn.Conv2d(3, 3, 1)
-    *rows, void = Job({"build": model}, {"build": samples}).run()
+    for index, (picture, mask) in enumerate(samples):
+        picture.save(tmp_path / f"{index}.png")
+        mask.save(tmp_path / f"mask{index}.png")
+    path = parquet(tmp_path, image=[f"{i}.png" for i in range(3)], mask=[f"mask{i}.png" for i in range(3)])
+    *rows, void = Job({"build": model}, {"path": path, "input": "image", "target": "mask"}).run()
     for row, x, y in zip(rows, pixels, labels):
         assert_matches(row, model, F.cross_entropy(model(x[None]), y[None], ignore_index=255), 1e-5)
     assert void.status == "no_target"

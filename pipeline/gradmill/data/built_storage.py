@@ -12,6 +12,7 @@ import xxhash
 from gradmill.data import digests, frames
 from gradmill.data.built import Built
 from gradmill.data.columns.names import match
+from gradmill.data.columns.optional import late_columns
 from gradmill.data.rows import WINDOW_BYTES, InputRows, from_samples, size_of
 from gradmill.data.seeding import seeded
 from gradmill.data.selection import Header
@@ -63,7 +64,8 @@ class BuiltStorage(Storage):
         start, end = span.start, span.start + span.rows
         while start < end:
             rows = self._block(start, min(end, start + _SLICE_ROWS), set(names.values()))
-            rows.columns = {name: rows.columns[source] for name, source in names.items()}
+            late = {name: column for name, column in rows.columns.items() if name not in names.values()}
+            rows.columns = {name: rows.columns[source] for name, source in names.items()} | late
             rows.ids = self.default_ids(span, start - span.start, rows.count)
             start += rows.count
             yield rows
@@ -118,7 +120,7 @@ class BuiltStorage(Storage):
             rows.count, rows.nbytes = rows.count + 1, rows.nbytes + size_of(sample)
             if rows.nbytes >= WINDOW_BYTES // 4 and rows.count % self._step == 0:
                 break
-        rows.columns = from_samples(samples, names)
+        rows.columns = from_samples(samples, names) | late_columns(samples, self._names)
         return rows
 
     @cached_property

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from gradmill.data.columns import fields, images, vectors
+from gradmill.data.columns.optional import OPTIONAL_COLUMNS
 from gradmill.data.config import columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.fingerprints import LINKS, Fingerprinter, own_part
@@ -53,7 +54,7 @@ class ColumnReader:
             held = rows.columns
             if self.fields:
                 held |= {name: fields.field(held[path[0]], path[1:]) for name, path in self._fields_in(columns, held)}
-                rows.columns = {name: held[name] for name in columns if name in held}
+                rows.columns = {name: held[name] for name in (*columns, *OPTIONAL_COLUMNS) if name in held}
             rows.nbytes += sum(map(vectors.dense_bytes, rows.columns.values()))
             yield rows
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from gradmill.data.columns.optional import OPTIONAL_COLUMNS
 from gradmill.data.config import Needs, check_choice
 from gradmill.errors import Refusal
 
@@ -13,19 +14,6 @@ KINDS = ("classification", "multilabel", "regression", "causal_lm", "seq2seq", "
 LANGUAGE_KINDS = ("causal_lm", "seq2seq")
 TEXT_KINDS = (*LANGUAGE_KINDS, "preference")  # whose targets are text too
 DTYPES = ("float32", "float64", "bfloat16", "float16")
-
-# Columns that change a model's loss, and so are read whenever the data has them.
-CHAT_COLUMNS = ("tools", "documents", "chat_template_kwargs")
-LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-TOKEN_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "seq_lengths", "labels", *LOSS_MASKS)
-UNSUPPORTED_COLUMNS = (
-    "shift_labels",
-    "decoder_input_ids",
-    "decoder_attention_mask",
-    "global_attention_mask",
-    "bbox",
-    "pixel_values",
-)
 
 
 @dataclass
@@ -101,7 +89,7 @@ def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
         indices=task.kind == "classification",
         text=task.kind in TEXT_KINDS,
         all_columns=task.takes_whole_batch,
-        optional=("input_ids", *CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS) if reads_tokens else (),
+        optional=("input_ids", *OPTIONAL_COLUMNS) if reads_tokens else (),
         model_classes=partial(_model_classes, model),
     )
 

@@ -5,6 +5,21 @@ from typing import Any
 
 from gradmill.data.columns.names import plain
 from gradmill.data.config import Needs, columns_of
+from gradmill.data.rows import Column, from_samples
+
+# Columns that change a model's loss, and so are read whenever the data has them.
+CHAT_COLUMNS = ("tools", "documents", "chat_template_kwargs")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+TOKEN_COLUMNS = ("attention_mask", "token_type_ids", "position_ids", "seq_lengths", "labels", *LOSS_MASKS)
+UNSUPPORTED_COLUMNS = (
+    "shift_labels",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+    "global_attention_mask",
+    "bbox",
+    "pixel_values",
+)
+OPTIONAL_COLUMNS = (*CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS)
 
 
 def with_optional(columns: list[str], needs: Needs, input_: Any, headers: Iterable[list[str]]) -> list[str]:
@@ -16,3 +31,9 @@ def with_optional(columns: list[str], needs: Needs, input_: Any, headers: Iterab
     if found.keys() <= {"input_ids"}:  # it only tells whether the others describe the input
         return columns
     return [*columns, *found.values()]
+
+
+def late_columns(samples: list[Mapping[str, Any]], known: list[str]) -> dict[str, Column]:
+    """Records need not all have the same keys, and the `known` ones are only those of the first few."""
+    present = set().union(*samples)
+    return from_samples(samples, [name for name in OPTIONAL_COLUMNS if name in present and name not in known])

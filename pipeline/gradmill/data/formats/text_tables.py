@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from gradmill.data.columns.optional import late_columns
 from gradmill.data.formats import lines
 from gradmill.data.formats.tables import Entry, Table
 from gradmill.data.rows import DEEPEST, InputRows, from_samples, is_too_deep
@@ -132,6 +133,7 @@ class JsonTable(RecordTable):
         samples = list(map(_parsed, records))
         held = from_samples([sample or {} for sample in samples], {self.names[at] for at in columns.values()})
         rows = InputRows(len(records), {name: held[self.names[at]] for name, at in columns.items()})
+        rows.columns |= late_columns([sample or {} for sample in samples], self.names)
         for row, sample in enumerate(samples):
             if sample is None:
                 start = records[row][:60].decode(errors="replace").strip()

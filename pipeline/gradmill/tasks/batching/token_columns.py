@@ -6,11 +6,12 @@ from typing import Any
 import pyarrow as pa
 
 from gradmill.data.columns.names import plain
+from gradmill.data.columns.optional import CHAT_COLUMNS, OPTIONAL_COLUMNS, TOKEN_COLUMNS
 from gradmill.data.rows import Column, InputRows, cells, is_sequence
 from gradmill.errors import Refusal
 from gradmill.tasks.batching.chat import is_chat
 from gradmill.tasks.batching.token_ids import is_null, is_text
-from gradmill.tasks.config import CHAT_COLUMNS, TEXT_KINDS, TOKEN_COLUMNS, UNSUPPORTED_COLUMNS
+from gradmill.tasks.config import TEXT_KINDS
 
 
 def token_rows(rows: InputRows, inputs: Any, target: Any, kind: str, beside_ids: bool) -> dict[int, dict[str, Any]]:
@@ -20,7 +21,7 @@ def token_rows(rows: InputRows, inputs: Any, target: Any, kind: str, beside_ids:
     free = {plain(name): name for name in rows.columns if name not in roles.values() and plain(name) not in roles}
     # Such columns describe `input_ids`, if there is a column of that name, and never a prompt with its completion.
     beside_ids &= "input_ids" not in free and (kind == "seq2seq" or roles.keys().isdisjoint({"target", "chosen"}))
-    wanted = [*CHAT_COLUMNS, *TOKEN_COLUMNS, *UNSUPPORTED_COLUMNS] if beside_ids else CHAT_COLUMNS
+    wanted = OPTIONAL_COLUMNS if beside_ids else CHAT_COLUMNS
     optional = {name: _cells(rows.columns[free[name]]) for name in wanted if name in free}
     found = {}
     for row in rows.usable():

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradmill.data.columns.numbers import to_numbers
+from gradmill.data.columns.optional import LOSS_MASKS
 from gradmill.spec import IGNORED
 from gradmill.tasks.batching.batch import LABELS, TARGET
-from gradmill.tasks.config import LOSS_MASKS
 
 Tokens = dict[str, np.ndarray]  # one sample's `input_ids`, and arrays of the same length
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from gradmill.data.columns.optional import UNSUPPORTED_COLUMNS
 from gradmill.data.config import DataConfig
 from gradmill.data.rows import InputRows
 from gradmill.errors import Refusal
@@ -15,7 +16,7 @@ from gradmill.tasks.batching import limits
 from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS, TARGET, Fields
 from gradmill.tasks.batching.chat import ChatTemplate, is_chat, messages_of
 from gradmill.tasks.batching.token_ids import Tokens, aligned, as_ids, extended, is_blank, is_null, is_packed, is_text
-from gradmill.tasks.config import UNSUPPORTED_COLUMNS, TaskConfig
+from gradmill.tasks.config import TaskConfig
 from gradmill.tasks.models.inspection import has_head, takes
 
 Row = Mapping[str, Any]  # one sample's cells, by their role
