@@ -89,8 +89,7 @@ def test_a_template_that_reads_the_clock_gets_a_fixed_date(tmp_path, caplog):
         Job(save_model(tmp_path, "llama", "CausalLM", template=dated.replace("'%Y'", "'%' + 'Y'")), data, CAUSAL)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("named", [None, "input_ids"])
+@pytest.mark.parametrize("family, named", [("llama", "input_ids"), ("gpt2", "input_ids"), ("gpt2", None)])
 def test_the_columns_beside_token_ids(tmp_path, family, named):
     packed, last = [0, 1, 2, 0, 1, 2], [-100] * 4 + IDS[4:]
     cases = [

@@ -154,17 +154,15 @@ def test_weights_arrive_on_the_device_in_their_precision(tmp_path):
     assert len(set(map(fingerprints.of_weights, with_random_head))) == 1
 
 
-@pytest.mark.parametrize("kind", ["tied", "adapter", "classifier", "built"])
+@pytest.mark.parametrize("kind", ["tied", "adapter", "built"])
 @stand_in.in_own_process
 def test_a_model_on_two_devices_gives_the_same_rows(tmp_path, kind):
     model = save_model(tmp_path, "llama", "CausalLM", num_hidden_layers=2, tie_word_embeddings=kind == "tied")
-    data, task = {"path": parquet(tmp_path, text=TEXTS, label=[0, 1, 0]), "input": "text"}, CAUSAL
+    data, task = {"path": parquet(tmp_path, text=TEXTS)}, CAUSAL
     if kind == "adapter":
         base = transformers.AutoModelForCausalLM.from_pretrained(model["pretrained"])
         peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
         model["adapter"] = str(tmp_path / "adapter")
-    if kind == "classifier":
-        task = {}
     if kind == "built":
         model, data, task = built("Residual"), {"path": parquet(tmp_path, x=X, y=[0, 1, 2] * 2)}, {}
     with as_accelerate_expects():

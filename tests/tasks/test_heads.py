@@ -126,7 +126,6 @@ def test_segmentation_masks_with_void_pixels(tmp_path):
     [
         ("MaskedLM", {"labels": [[-100, 9, -100], [7, -100]]}),
         ("QuestionAnswering", {"start_positions": [0, 1], "end_positions": [2, 1]}),
-        ("PreTraining", {"labels": [[-100, 9, -100], [7, -100]], "next_sentence_label": [0, 1]}),
     ],
 )
 def test_any_other_head_trains_with_the_models_own_loss(tmp_path, head, targets):

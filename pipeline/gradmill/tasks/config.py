@@ -1,7 +1,6 @@
-"""The `model` and `task` sections of a config."""
+"""The `task` section of a config, and what a task asks of the data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,38 +8,11 @@ from typing import Any
 from gradmill.data.columns.optional import OPTIONAL_COLUMNS
 from gradmill.data.config import Needs, check_choice
 from gradmill.errors import Refusal
+from gradmill.tasks.models.config import ModelConfig
 
 KINDS = ("classification", "multilabel", "regression", "causal_lm", "seq2seq", "preference", "model", "custom")
 LANGUAGE_KINDS = ("causal_lm", "seq2seq")
 TEXT_KINDS = (*LANGUAGE_KINDS, "preference")  # whose targets are text too
-DTYPES = ("float32", "float64", "bfloat16", "float16")
-
-
-@dataclass
-class ModelConfig:
-    build: Any = None  # a _target_ that returns an nn.Module; in Python, also the module; or:
-    pretrained: str | None = None  # a Hugging Face name or folder
-    adapter: str | None = None  # a PEFT adapter's name or folder
-    checkpoint: str | None = None  # a state dict: .pt, .ckpt, .safetensors
-    checkpoint_key: str | None = None  # which entry of the checkpoint holds the weights, if several could
-    dtype: str = "float32"  # the precision of the computation: float32 | float64 | bfloat16 | float16
-    processor: str | None = None  # a tokenizer's or image processor's name or folder; by default the model's own
-    options: dict[str, Any] = field(default_factory=dict)  # for from_pretrained, for example revision or num_labels
-    trust_pickle: bool = False  # let a checkpoint run the code in its pickle
-    trust_remote_code: bool = False  # let a pretrained model run the code that comes with it
-
-    def validate(self) -> None:
-        if self.build is not None and self.pretrained is not None:
-            raise Refusal("Set either model.build or model.pretrained, and not both.")
-        if self.build is None and self.pretrained is None and self.adapter is None:
-            raise Refusal("No model is set. Set model.build, as in {_target_: my_models.Net}, or model.pretrained.")
-        if self.build is not None and not (isinstance(self.build, str | Mapping) or callable(self.build)):
-            raise Refusal("model.build must name what builds the model, as in {_target_: my_models.Net}.")
-        if self.build is not None and self.options:
-            raise Refusal("model.options is for model.pretrained. Put a built model's arguments beside its _target_.")
-        if own := sorted({"dtype", "torch_dtype", "trust_remote_code", "weights_only"} & set(self.options)):
-            raise Refusal(f"model.options cannot set {own[0]}: use model.dtype, trust_remote_code or trust_pickle.")
-        check_choice("model.dtype", self.dtype, DTYPES)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from gradmill import uris
 from gradmill.data.files import nearest_files
 from gradmill.errors import Outage, Refusal, is_outage, listed, suggest
 from gradmill.targets import explain
-from gradmill.tasks.config import ModelConfig
+from gradmill.tasks.models.config import ModelConfig
 from gradmill.tasks.models.hub import loading
 from gradmill.tasks.models.inspection import is_transformer
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from gradmill.data.samples import seeded
 from gradmill.errors import Refusal, listed
-from gradmill.tasks.config import ModelConfig
 from gradmill.tasks.models.adapters import Adapter
+from gradmill.tasks.models.config import ModelConfig
 from gradmill.tasks.models.heads import model_class
 from gradmill.tasks.models.hub import loading
 from gradmill.tasks.models.inspection import is_tokenizer
