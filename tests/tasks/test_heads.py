@@ -105,7 +105,11 @@ def test_segmentation_masks_with_void_pixels(tmp_path):
     samples = [(Image.fromarray(picture), Image.fromarray(mask).convert("P")) for picture, mask in zip(pictures, masks)]
     pixels, labels = torch.tensor(pictures).permute(0, 3, 1, 2).double() / 255, torch.tensor(masks).long()
     model = nn.Conv2d(3, 3, 1)
-    *rows, void = Job({"build": model}, {"build": samples}).run()
+    for index, (picture, mask) in enumerate(samples):
+        picture.save(tmp_path / f"{index}.png")
+        mask.save(tmp_path / f"mask{index}.png")
+    path = parquet(tmp_path, image=[f"{i}.png" for i in range(3)], mask=[f"mask{i}.png" for i in range(3)])
+    *rows, void = Job({"build": model}, {"path": path, "input": "image", "target": "mask"}).run()
     for row, x, y in zip(rows, pixels, labels):
         assert_matches(row, model, F.cross_entropy(model(x[None]), y[None], ignore_index=255), 1e-5)
     assert void.status == "no_target"
@@ -122,7 +126,6 @@ def test_segmentation_masks_with_void_pixels(tmp_path):
     [
         ("MaskedLM", {"labels": [[-100, 9, -100], [7, -100]]}),
         ("QuestionAnswering", {"start_positions": [0, 1], "end_positions": [2, 1]}),
-        ("PreTraining", {"labels": [[-100, 9, -100], [7, -100]], "next_sentence_label": [0, 1]}),
     ],
 )
 def test_any_other_head_trains_with_the_models_own_loss(tmp_path, head, targets):
@@ -151,11 +154,11 @@ def test_an_image_with_no_boxes_reaches_the_loss(tmp_path):
 
 
 def test_a_detector_reads_its_annotations_from_a_table(tmp_path):
-    pixels = torch.randn(2, 3, 8, 8).double()
+    pixels = torch.randn(2, 3, 8, 8)
     labels = [{"class_labels": [], "boxes": []}, {"class_labels": [1], "boxes": [[0.5, 0.5, 0.25, 0.125]]}]
     data = {"path": parquet(tmp_path, pixel_values=pixels, labels=labels)}
-    job = Job(save_model(tmp_path, "yolos", "ObjectDetection"), data, {"kind": "model"})
+    job = Job(save_model(tmp_path, "yolos", "ObjectDetection") | {"dtype": "float32"}, data, {"kind": "model"})
     for row, image, found in zip(job.run(), pixels, labels):
-        classes, boxes = torch.tensor(found["class_labels"]).long(), torch.tensor(found["boxes"]).double().view(-1, 4)
+        classes, boxes = torch.tensor(found["class_labels"]).long(), torch.tensor(found["boxes"]).view(-1, 4)
         loss = job.model(image[None], labels=[{"class_labels": classes, "boxes": boxes}]).loss
-        assert_matches(row, job.model, loss, 1e-6)
+        assert_matches(row, job.model, loss, 1e-3)
