@@ -45,7 +45,7 @@ def test_a_table_that_spark_wrote(tmp_path):
     table = spark.createDataFrame(list(zip(range(3), vectors, geo, [0, 1, 0], COUNTRIES, [7, 7, 8])), names)
     try:
         for form in ("parquet", "json"):
-            table.write.partitionBy("country", "day").format(form).save(str(tmp_path / form))
+            table.write.save(str(tmp_path / form), form, partitionBy=["country", "day"], ignoreNullFields=False)
     finally:
         spark.stop()
     check_lake(tmp_path / "parquet")

@@ -88,8 +88,6 @@ def test_a_lost_connection_while_planning_is_an_outage(monkeypatch, method):
 
 
 def test_images_on_s3_share_one_client(s3, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("AWS_RETRY_MODE", "standard")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     for shade in range(4):
         with s3.filesystem.open_output_stream(f"{s3.bucket}/a b/{shade}.png") as stream:
             stream.write(png(shade))

@@ -94,7 +94,11 @@ class Source:
         """What a few samples look like before the transform: text, a PIL image, or an array."""
         wanted = set(ids)
         found: dict[Any, Any] = {}
-        for shard in self.storage.plan(256, self.files()):
+        files = self.files()
+        if self.config.id is None and self.layout == "tables":  # each id names its file
+            named = {str(sample_id).rpartition(":")[0] for sample_id in wanted}
+            files = {name: mark for name, mark in files.items() if name in named}
+        for shard in self.storage.plan(256, files):
             if len(found) == len(wanted):
                 break
             if self.config.id is None and wanted.isdisjoint(self._default_ids(shard)):

@@ -12,16 +12,19 @@ from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.errors import Refusal, listed, suggest
 
 _USUAL_TARGETS = ("label", "labels", "target", "y")
+_SPACING = re.compile(r"[\s_]+")
 _TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def plain(name: str) -> str:
     """A name without the case, spacing and invisible marks in which people's headers differ."""
-    return re.sub(r"[\s_]+", "_", folded(name.replace("\ufeff", "").replace("\u200b", "").strip()))
+    return _SPACING.sub("_", folded(name.replace("\ufeff", "").replace("\u200b", "").strip()))
 
 
 def folded(text: str) -> str:
     """The same for any letter case, and whether an accent is part of its letter or follows it."""
+    if text.isascii():
+        return text.lower()
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
 
 
