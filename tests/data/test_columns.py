@@ -90,6 +90,17 @@ def test_kept_cells_become_numbers_only_if_nothing_is_lost(tmp_path, cells, kept
     assert [row["note"] for row in samples(tmp_path, input="x", keep=["note"])] == (kept or cells)
 
 
+def test_a_run_of_release_0_1_goes_on_with_its_kept_numbers(tmp_path):
+    saved(tmp_path, "x,price\n1,2.5\n", "a.csv")
+    facts = driver(tmp_path, input="x", keep=["price"]).describe()
+    saved(tmp_path, "x,price\n1,3.10\n", "b.csv")
+    source = driver(tmp_path, input="x", keep=["price"])
+    with pytest.raises(Refusal, match="stores price as double"):
+        source.describe(facts)
+    source.describe(Facts.from_json({key: value for key, value in facts.to_json().items() if key != "exact_kept"}))
+    assert source.head().kept["price"].to_pylist() == [2.5, 3.1]
+
+
 def test_text_ids_survive_slicing(tmp_path):
     ids = [f"row-{number}" for number in range(300)]
     path = saved(tmp_path, "id;x;note\n" + "".join(f"{id};1,5;{id}\n" for id in ids))
@@ -105,6 +116,13 @@ def test_labels_match_in_any_case_and_composition_unless_that_is_ambiguous(tmp_p
         lookup(["mb", "Mb"], "")("MB")
     path = saved(tmp_path, f"{decomposed},label\n1,LOW\n2,{decomposed}\n")
     assert driver(path, LABELLED, input="café", classes=["low", "café"]).describe().classes == ["low", "café"]
+
+
+def test_two_encodings_of_an_accent_are_one_class(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "café")
+    path = saved(tmp_path, f"x,label\n1,café\n2,{decomposed}\n3,Café\n")
+    classes = driver(path, LABELLED).describe().classes
+    assert classes == ["Café", "café"] and lookup(classes, "")(decomposed) == 1
 
 
 def test_a_number_is_no_index_where_classes_are_numbers(tmp_path):

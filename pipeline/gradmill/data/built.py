@@ -79,13 +79,11 @@ class Built:
         if self._collation is None:
             return [({}, failure) if failure else self._named(sample) for sample, failure in fetched]
         collated = iter(self._collation.rows([sample for sample, failure in fetched if not failure]))
-        loaded: list[Loaded] = []
-        for sample, failure in fetched:
-            row, failure = (None, failure) if failure else next(collated)
-            if not failure:
-                row, failure = self._named(row)
-            loaded.append(({}, failure) if failure else ({**row, **self._copied(sample)}, None))
-        return loaded
+        return [({}, failure) if failure else self._collated(sample, *next(collated)) for sample, failure in fetched]
+
+    def _collated(self, sample: Any, row: Any, failure: str | None) -> Loaded:
+        columns, failure = ({}, failure) if failure else self._named(row)
+        return ({}, failure) if failure else ({**columns, **self._copied(sample)}, None)
 
     def _fetched(self, position: int) -> tuple[Any, str | None]:
         seed(position)  # random augmentation then gives a sample the same draw on any worker

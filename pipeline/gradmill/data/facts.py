@@ -24,6 +24,7 @@ class Facts:
     rarest_label: Any  # its name and its place
     decimal: str | None = None  # point | comma, if CSV files showed one
     fields: dict[str, list[str]] = field(default_factory=dict)  # columns such as `geo.lat` -> the column and the keys
+    exact_kept: bool = False  # kept text is numbers only where that loses nothing; not so in runs of release 0.1
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -27,7 +27,8 @@ def survey(
     """`layout` is `single` for one file or a built dataset, `tables` or `images`."""
     id_column = None if config.id is None else str(config.id)
     types = {ID: pa.null()}
-    kept = {name: KeptType(name) for name in config.keep}
+    exact_kept = previous is None or previous.exact_kept
+    kept = {name: KeptType(name, exact_kept) for name in config.keep}
     labels, repeats = LabelSurvey(config, needs), Repeats()
     missing: list[str] = []
     wanted = columns_of([id_column, label, config.keep])
@@ -57,6 +58,7 @@ def survey(
     earlier = previous.classes if previous else None
     return {
         "schema": encode_schema(schema),
+        "exact_kept": exact_kept,
         **labels.settle(earlier, folders=layout == "images"),
     }
 

@@ -28,7 +28,7 @@ def failure_of(error: Exception, culprit: str) -> str:
 
 def opened(value: Any) -> Any:
     """A named tuple or a dataclass as a dict."""
-    if hasattr(value, "_asdict") and isinstance(value, tuple):
+    if hasattr(value, "_asdict"):
         return value._asdict()
     if is_dataclass(value) and not isinstance(value, type | Mapping):
         return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -8,10 +8,10 @@ from gradmill.data.rows import InputRows
 
 
 class KeptType:
-    """Is shown every block of the column `name`."""
+    """Is shown every block of the column `name`. Unless it is `exact`, any numerals become numbers."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, exact: bool) -> None:
+        self._name, self._exact = name, exact
         self._type = pa.null()
         self._whole_styles: set[str] = set()  # `2` and `2.0` are one number, so a column of both stays text
 
@@ -30,7 +30,7 @@ class KeptType:
 
     def _spelled_type(self, texts: pa.Array, standard: pa.Array) -> pa.DataType:
         kind = typed(standard, spelled=True).type
-        if kind in (pa.null(), pa.string()):
+        if kind in (pa.null(), pa.string()) or not self._exact:
             return kind
         if not pc.replace_substring(texts, ",", ".").equals(standard):  # it had thousands separators
             return pa.string()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gradmill.data.columns.names import folded, printable
+from gradmill.data.columns.names import composed, folded, printable
 from gradmill.data.columns.numbers import is_number, parse
 from gradmill.data.config import DataConfig, Needs
 from gradmill.data.rows import InputRows, cells, is_sequence
@@ -35,6 +35,7 @@ def lookup(names: Sequence[Any], key: str, indices_pass: bool = False) -> Callab
     indices = {name_of(name): index for index, name in enumerate(names)}
     alike = Counter(map(folded, indices))
     loose = {folded(name): index for name, index in indices.items() if alike[folded(name)] == 1}
+    recomposed = {composed(name): index for name, index in indices.items()}
     numerals = sum(map(is_number, indices))
 
     def index_of(value: Any) -> Any:
@@ -43,6 +44,8 @@ def lookup(names: Sequence[Any], key: str, indices_pass: bool = False) -> Callab
         name = name_of(value)
         if name in indices:
             return indices[name]
+        if composed(name) in recomposed:
+            return recomposed[composed(name)]
         if folded(name) in loose:
             return loose[folded(name)]
         if indices_pass and is_number(name) and (not numerals or name == str(IGNORED)):
@@ -93,7 +96,7 @@ class LabelSurvey:
         elif classes := self._model_order():
             rule = "the model's id2label"
         else:
-            classes = [*(earlier or []), *sorted(self.counts.keys() - set(earlier or []))]
+            classes = [*(earlier or []), *self._new_names(earlier or [])]
             rule = "sorted by code point; names that first occur in files added later come last"
         whole = {name: n for name, n in numbers.items() if isinstance(n, int) and name not in (classes or ())}
         whole = {name: n for name, n in whole.items() if n != IGNORED and self.needs.indices}
@@ -112,6 +115,12 @@ class LabelSurvey:
             self.counts[name] += int(count)
             if name not in self.places:
                 self.places[name] = place(int(row))
+
+    def _new_names(self, earlier: list[str]) -> list[str]:
+        """Sorted. Spellings that differ only in how their accents are encoded are one class."""
+        spellings = {composed(name): name for name in self.counts}
+        spellings |= {name: name for name in self.counts if name == composed(name)}
+        return sorted(spellings[name] for name in spellings.keys() - set(map(composed, earlier)))
 
     def _model_order(self) -> list[str] | None:
         """The model's own names, spelled as in the data."""

@@ -25,7 +25,11 @@ def folded(text: str) -> str:
     """The same for any letter case, and whether an accent is part of its letter or follows it."""
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    return composed(unicodedata.normalize("NFD", text).casefold())
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def printable(text: str) -> str:
