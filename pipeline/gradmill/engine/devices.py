@@ -1,9 +1,11 @@
-"""What the engine asks of a device about its memory, whatever its maker."""
+"""What the engine asks of a device, whatever its maker."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 _UNKNOWN_FREE_BYTES = 1 << 32
 
@@ -34,6 +36,16 @@ def peak_memory(device: torch.device) -> int:
 def release_cached_memory(device: torch.device) -> None:
     if empty_cache := getattr(torch.get_device_module(device), "empty_cache", None):
         empty_cache()
+
+
+def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Small tensors of integers or flags on the host, after a single wait."""
+    away = [tensor for tensor in tensors if not tensor.is_cpu]
+    if not away:
+        return list(tensors)
+    joined = torch.cat([tensor.flatten().to(away[0].device, torch.int64) for tensor in away]).cpu()
+    parts = iter(joined.split([tensor.numel() for tensor in away]))
+    return [tensor if tensor.is_cpu else next(parts).view(tensor.shape).to(tensor.dtype) for tensor in tensors]
 
 
 def _counted(device: torch.device, counter: str) -> int:

@@ -10,12 +10,21 @@ from torch import Tensor, nn
 
 from gradmill.engine import batches
 from gradmill.engine.assembly import Assembly
-from gradmill.engine.checks.audit import Auditor
-from gradmill.engine.chunk import Chunk, Forward, differentiate
+from gradmill.engine.checks.audit import Auditor, Claim
+from gradmill.engine.checks.habits import study
+from gradmill.engine.checks.schedule import AuditSchedule, Extent
+from gradmill.engine.checks.witnesses import shortfalls
+from gradmill.engine.chunk import Chunk, differentiate
 from gradmill.engine.chunking import Chunker
+from gradmill.engine.devices import fetched
+from gradmill.engine.forward import Forward
+from gradmill.engine.hooks import HookActs
 from gradmill.engine.layout import Layout, Selection
+from gradmill.engine.reading import BatchReader
 from gradmill.engine.reduce.reducer import Reducer, reducer_for
 from gradmill.engine.results import LossFunction, Result
+from gradmill.engine.samples import Samples
+from gradmill.engine.wrappers import require_no_collectives
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, is_out_of_memory, suggest
 from gradmill.spec import EXTRAS, GradientSpec, Sketch
 from gradmill.status import Status
@@ -55,6 +64,7 @@ class Engine:
         self.loss_fn = loss_fn
         if reducer is None:
             reducer = reducer_for(Layout.select(model, params, exclude, last), GradientSpec.of(form, sketch))
+        require_no_collectives(model)
         self.layout = reducer.layout
         self.extra = tuple(extra)
         for name in self.extra:
@@ -66,7 +76,10 @@ class Engine:
         self._chunker = Chunker(memory, sum(p.numel() * p.element_size() for p in model.parameters()))
         self._forward = Forward(model, loss_fn)
         self._auditor = Auditor(self._forward, self._reducer)
-        self._audited: dict[tuple[frozenset[str], int], int] = {}  # a kind of graph -> its largest audited chunk
+        self._read = BatchReader(self._forward)
+        self._schedule = AuditSchedule()
+        self._studied: object = None  # the model's condition when its habits were learned
+        self._met_hooks = False  # in the last call
         self._missing: set[int] | None = None
         self._warned = False
 
@@ -90,18 +103,19 @@ class Engine:
 
     def __call__(self, batch: Any, out: Tensor | None = None) -> Result:
         """`out`, a [B, width] tensor on any device, receives the gradients and saves an allocation."""
-        count = batches.row_count(batch)
         self.layout.follow(self.model)
-        devices = list(dict.fromkeys([parameter.device for parameter in self.model.parameters()]))
-        self._chunker.use(devices)
+        self._forward.hooks_act &= self._met_hooks
+        self._met_hooks = False
         with self._forward.ready(self.layout.parameters):
-            rows = Assembly(self._reducer, count, self.extra, self._dtype, out)
-            row_elements = max(sum([tensor.numel() for tensor in batches.tensors(batch)]) / max(count, 1), 1)
-            work: deque[Sequence[int]] = deque([range(count)])
+            self._chunker.use(self._forward.state.devices)
+            samples = self._read(batch)
+            rows = Assembly(self._reducer, samples.size, self.extra, self._dtype, out)
+            row_elements = max(sum([tensor.numel() for tensor in batches.tensors(batch)]) / max(samples.size, 1), 1)
+            work: deque[Sequence[int]] = deque([range(samples.size)])
             while work:
                 if pending := work.popleft():
-                    size = 1 if self._forward.hooked else self._chunker.rows(len(pending), row_elements)
-                    again = self._attempt(batch, pending[:size], size * row_elements, rows)
+                    size = 1 if self._forward.one_at_a_time else self._chunker.rows(len(pending), row_elements)
+                    again = self._attempt(samples, pending[:size], size * row_elements, rows)
                     work.extendleft([pending] if again is None else [pending[size:], *again])
             if self._missing and len(self._missing) == len(self.layout) and not self._warned:
                 self._warned = True
@@ -113,19 +127,32 @@ class Engine:
         return map(self, loader)
 
     def audit(self, batch: Any, result: Result | None = None) -> None:
-        """Compares a sample of the batch, parameter by parameter, with plain autograd on it alone."""
+        """Compares the shortest sample, the longest and a random one with plain autograd on each alone."""
         result = result or self(batch)
         rows = [row for row, status in enumerate(result.status) if status == Status.OK]
         with self._forward.ready(self.layout.parameters):
-            if failure := self._auditor.failure(batch, rows, result.param_norms, result.gradient):
+            samples = self._read(batch)
+            if rows:
+                self._study(samples, rows[0])
+            if failure := self._auditor.failure(Claim(samples, rows, result.loss, result.param_norms, result.gradient)):
                 raise AuditFailed(failure)
 
+    def _study(self, samples: Samples, row: int) -> None:
+        if (condition := self._forward.state.condition) != self._studied:
+            self._studied = None
+            study(self._forward, samples.take([row]).to(self._forward.device))
+            self._studied = condition
+
     def _attempt(
-        self, batch: Any, chosen: Sequence[int], elements: float, rows: Assembly
+        self, samples: Samples, chosen: Sequence[int], elements: float, rows: Assembly
     ) -> list[Sequence[int]] | None:
         """Computes one chunk. Returns the groups of rows to run again, or None if it did not fit."""
         try:
-            return self._compute(batch, chosen, elements, rows)
+            self._study(samples, chosen[0])
+            return self._compute(samples, chosen, elements, rows)
+        except HookActs:
+            self._forward.hooks_act = self._met_hooks = True
+            return [chosen]
         except Exception as error:
             if isinstance(error, torch.AcceleratorError) or not is_out_of_memory(error):
                 raise
@@ -145,13 +172,13 @@ class Engine:
             row=chosen[0],
         )
 
-    def _compute(self, batch: Any, chosen: Sequence[int], elements: float, rows: Assembly) -> list[Sequence[int]]:
-        count = len(chosen)
+    def _compute(self, samples: Samples, chosen: Sequence[int], elements: float, rows: Assembly) -> list[Sequence[int]]:
+        count, forward = len(chosen), self._forward
         whole = count == rows.count and isinstance(chosen, range)
-        part = batches.converted(batch if whole else batches.take(batch, chosen), self._forward.device)
+        part = (samples if whole else samples.take(chosen)).to(forward.device)
         with self._chunker.measuring(self.model, elements):
-            losses = self._forward(part, count)
-        if self._forward.hooked and count > 1:
+            losses = forward(part)
+        if forward.one_at_a_time and count > 1:
             return [chosen]
         usable = losses.per_sample.detach().isfinite()[None]
         if losses.token_mask is not None:
@@ -160,16 +187,16 @@ class Engine:
         if usable.is_cpu and not usable.all():
             return self._without_bad_losses(chosen, usable, rows)
 
-        chunk = differentiate(losses, self._reducer, self.extra, rows.place(chosen), self._forward.hooked)
+        chunk = differentiate(losses, self._reducer, self.extra, rows.place(chosen), forward.hooks)
         del losses
+        self._met_hooks |= forward.hooks.present
         self._chunker.check_peak()
-        finite = chunk.param_norms.sum(1).isfinite()
-        flags = torch.cat([finite[None], usable.to(finite.device)]).cpu()
-        finite, usable = flags[0], flags[1:]
+        finite, usable, *lengths = fetched([chunk.param_norms.sum(1).isfinite(), usable, *shortfalls(part)])
         if not usable.all():
             return self._without_bad_losses(chosen, usable, rows)
         sound = range(count) if finite.all() else _where(range(count), finite)
-        self._learn(chunk, part, sound)
+        self._check(chunk, Claim(part, sound, chunk.loss, chunk.param_norms, chunk.gradient), lengths)
+        self._note(chunk)
         rows.store(chosen, chunk)
         self._chunker.succeeded(elements, chunk.held_bytes + rows.staged_bytes(count), self.layout.device)
         return [] if len(sound) == count else self._isolate(_where(chosen, ~finite), count, "gradient", rows)
@@ -189,18 +216,23 @@ class Engine:
             return []
         return [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
 
-    def _learn(self, chunk: Chunk, part: Any, sound: Sequence[int]) -> None:
-        """Audits a chunk with a new kind of graph or twice the size, and notes what is slow or unused."""
-        count, kind = len(chunk.loss), (chunk.kinds, len(chunk.missing))
-        self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, count
-        if sound and count >= 2 * self._audited.get(kind, 0):
-            if failure := self._auditor.failure(part, sound, chunk.param_norms, chunk.gradient, samples=2):
+    def _check(self, chunk: Chunk, claim: Claim, lengths: Sequence[Tensor]) -> None:
+        size, kind = claim.samples.size, (chunk.kinds, len(chunk.missing), chunk.epsilon)
+        self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, size
+        extent = Extent.of(len(claim.rows), lengths)
+        if claim.rows and self._schedule.is_due(kind, extent):
+            if failure := self._auditor.failure(claim, thorough=True):
                 raise Refusal(failure)
-            self._audited[kind] = count
+            self._schedule.passed(kind, extent)
+
+    def _note(self, chunk: Chunk) -> None:
+        """Keeps track of what is slow or unused."""
         self._missing = chunk.missing if self._missing is None else self._missing & chunk.missing
-        if slow := {
-            self.layout[i].name: why for i, why in chunk.slow.items() if self.layout[i].name not in self.slow_parameters
-        }:
+        reasons = chunk.slow
+        if dependence := self._forward.dependence:
+            reasons = dict.fromkeys(set(range(len(self.layout))) - chunk.missing, dependence)
+        named = {self.layout[index].name: why for index, why in reasons.items()}
+        if slow := {name: why for name, why in named.items() if name not in self.slow_parameters}:
             self.slow_parameters |= slow
             log.info("On the slow exact path: %s", ", ".join(f"{name} ({why})" for name, why in slow.items()))
 

@@ -9,12 +9,13 @@ from torch import Tensor
 from gradmill.engine.backward.backward import Pass, explained, gradients_of
 from gradmill.engine.backward.calls import contexts_preserved
 from gradmill.engine.checks.comparison import Row, difference, tolerance
+from gradmill.engine.checks.opaque import nothing_hidden, require_readable
 from gradmill.engine.graph.graph import Graph
 from gradmill.engine.graph.owners import Regular, merge
 from gradmill.engine.graph.separation import Separation, separate
 from gradmill.engine.layout import Layout
 from gradmill.engine.reduce.reducer import Reducer, reducer_for
-from gradmill.engine.state import nothing_hidden
+from gradmill.engine.results import loss_vector
 from gradmill.errors import Refusal
 
 
@@ -34,6 +35,10 @@ def grad(losses: Tensor, inputs: Tensor | Iterable[Tensor], retain_graph: bool =
         check = RowCheck(reducer, separation, losses)
         Pass(separation, reduction).run(losses, None, retain_graph)
         check.require(reduction.finish(), reduction.out)
+        if not check.ran:
+            warnings.warn(
+                "A NaN or an infinity kept these rows from being checked against a plain backward pass.", stacklevel=4
+            )
     assert reduction.out is not None
     return tuple(
         reduction.out[:, entry.offset : entry.offset + entry.size].reshape(len(losses), *entry.shape).to(target)
@@ -93,24 +98,9 @@ def per_sample(losses: object, count: int | None = None) -> Tensor:
     return losses
 
 
-def loss_vector(losses: object, count: int | None = None) -> Tensor:
-    if not isinstance(losses, Tensor):
-        raise Refusal(f"The losses must be a tensor with one number for each sample, not a {type(losses).__name__}.")
-    if losses.ndim == 0:
-        raise Refusal(
-            'The loss is one number for the whole batch, but each sample needs its own. Use reduction="none"; in a '
-            "job, a criterion that cannot do so takes task.per_sample=true."
-        )
-    if losses.numel() != len(losses) or count not in (None, len(losses)):
-        raise Refusal(
-            f"The losses have the shape {list(losses.shape)}, not one number for each of {count or 'the'} samples. "
-            'Use reduction="none", then average over each sample\'s own outputs: losses.view(batch_size, -1).mean(1).'
-        )
-    return losses if losses.ndim == 1 else losses.reshape(len(losses))
-
-
 def separated(losses: Tensor, layout: Layout) -> Separation:
     graph = Graph(losses, layout.parameters)
+    require_readable(layout, graph)
     with explained(losses.device), nothing_hidden(layout, graph):
         separation = separate(graph, len(losses))
     if separation.entangled:
@@ -137,9 +127,13 @@ class RowCheck:
             # Beside a non-finite neighbour, plain autograd has no answer.
             if all(part.to_dense().isfinite().all() for part in plain if part is not None):
                 self.plain = plain
+        self.ran = bool(separation.entangled) or self.plain is not None  # if not, no failure is no evidence
 
     def failure(self, norms: Tensor, rows: Tensor | None) -> str | None:
-        if self.plain is None or not norms[self.sample].isfinite().all():
+        if self.plain is None:
+            return None
+        if not norms[self.sample].isfinite().all():
+            self.ran = False
             return None
         error, where = difference(self.reducer, self._replay, Row.of(norms, rows, self.sample))
         if error <= self.tolerance:

@@ -1,13 +1,18 @@
 """The selected parameters: their names, shapes and places in a flattened gradient."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import takewhile
 from math import prod
 
 import torch
 from torch import Tensor, nn
 
+from gradmill.engine.wrappers import bare_name, require_local
 from gradmill.errors import Refusal, suggest
 
 Selection = str | nn.Module | Tensor | Sequence[str | nn.Module | Tensor]
@@ -27,6 +32,7 @@ class Entry:
 
 class Layout:
     def __init__(self, named: Sequence[tuple[Sequence[str], Tensor]]) -> None:
+        require_local((names[0], parameter) for names, parameter in named)
         self.parameters = [parameter for _, parameter in named]
         self.entries: list[Entry] = []
         self.width = 0
@@ -42,7 +48,7 @@ class Layout:
 
     def follow(self, model: nn.Module) -> None:
         """Finds the parameters again by name, since loading or wrapping a model can replace them."""
-        current = dict(_named(model))
+        current = {bare_name(model, name): p for name, p in model.named_parameters(remove_duplicate=False)}
         for index, entry in enumerate(self.entries):
             parameter = current.get(entry.name)
             tied = all(current.get(alias) is parameter for alias in entry.aliases)
@@ -52,6 +58,7 @@ class Layout:
                     "change their layout. Make a new Engine or Recorder for the changed model."
                 )
             self.parameters[index] = parameter
+        require_local(zip([entry.name for entry in self.entries], self.parameters))
         self.refresh()
 
     def refresh(self) -> None:
@@ -68,10 +75,13 @@ class Layout:
     def __getitem__(self, key: int | str) -> Entry:
         if not isinstance(key, str):
             return self.entries[key]
-        for entry in self.entries:
-            if key == entry.name or key in entry.aliases:
-                return entry
-        raise KeyError(f"{key} is not selected. {suggest(key, [entry.name for entry in self])}")
+        if key not in self._by_name:
+            raise KeyError(f"{key} is not selected. {suggest(key, [entry.name for entry in self])}")
+        return self._by_name[key]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Entry]:
+        return {name: entry for entry in self.entries for name in (entry.name, *entry.aliases)}
 
     def __repr__(self) -> str:
         return "\n".join(f"{entry.name} {list(entry.shape)} at {entry.offset}" for entry in self)
@@ -82,8 +92,12 @@ class Layout:
     ) -> "Layout":
         """The trainable parameters, or those that `params` or `last` name, frozen or not, less those in `exclude`."""
         names: dict[Tensor, list[str]] = {}
-        for name, parameter in _named(model):
+        beneath: dict[str, set[Tensor]] = {}  # the name of a parameter or a module, with or without its wrappers
+        for wrapped, parameter in model.named_parameters(remove_duplicate=False):
+            name = bare_name(model, wrapped)
             names.setdefault(parameter, []).append(name)
+            for path in [*_paths(name), *_paths(wrapped.replace("_orig_mod.", ""))]:
+                beneath.setdefault(path, set()).add(parameter)
         if any(map(nn.parameter.is_lazy, names)):
             raise Refusal("The model has lazy parameters, which have no shape yet. Run one batch through it first.")
         if params is not None and last is not None:
@@ -91,19 +105,17 @@ class Layout:
         if last is not None:
             chosen = _last(model, last)
         elif params is not None:
-            chosen = _matching(params, names, "params")
+            chosen = _matching(params, beneath, "params")
         else:
             chosen = {parameter for parameter in names if parameter.requires_grad}
-        chosen -= _matching(exclude, names, "exclude")
+        chosen -= _matching(exclude, beneath, "exclude")
         if not chosen:
             raise Refusal("No parameter is selected. Name some in `params` (frozen ones too), or exclude fewer.")
-        return cls([(aliases, parameter) for parameter, aliases in names.items() if parameter in chosen])
-
-
-def _named(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """torch.compile wraps a model without changing it, so its names and sketches should not change either."""
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        yield name.replace("_orig_mod.", ""), parameter
+        layout = cls([(aliases, parameter) for parameter, aliases in names.items() if parameter in chosen])
+        for wrapped, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter in chosen:
+                layout._by_name.setdefault(wrapped, layout[bare_name(model, wrapped)])
+        return layout
 
 
 def _last(model: nn.Module, count: int) -> set[Tensor]:
@@ -115,26 +127,34 @@ def _last(model: nn.Module, count: int) -> set[Tensor]:
     return {parameter for own in owners[-count:] for parameter in own}
 
 
-def _matching(selection: Selection, names: dict[Tensor, list[str]], key: str) -> set[Tensor]:
+def _matching(selection: Selection, beneath: dict[str, set[Tensor]], key: str) -> set[Tensor]:
     found: set[Tensor] = set()
+    paths, known = sorted(beneath), set().union(*beneath.values())
     for wanted in [selection] if isinstance(selection, str | nn.Module | Tensor) else selection:
         if isinstance(wanted, str):
-            pattern = wanted.replace("_orig_mod.", "")
-            paths = {parameter: [p for name in aliases for p in _paths(name)] for parameter, aliases in names.items()}
-            matches = {parameter for parameter, own in paths.items() if any(fnmatchcase(p, pattern) for p in own)}
+            matches = set().union(*[beneath[path] for path in _globbed(wanted.replace("_orig_mod.", ""), paths)])
             if not matches:
-                valid = dict.fromkeys(path for own in paths.values() for path in own)
                 raise Refusal(
-                    f"The pattern {wanted!r} in gradient.{key} matches no parameter. {suggest(wanted, valid)}"
+                    f"The pattern {wanted!r} in gradient.{key} matches no parameter. {suggest(wanted, beneath)}"
                 )
         else:
             matches = set(wanted.parameters()) if isinstance(wanted, nn.Module) else {wanted}
-            if not matches or not matches <= names.keys():
+            if not matches or not matches <= known:
                 raise Refusal(
                     f"`{key}` holds a {type(wanted).__name__} that is not one of the model's parameters or layers."
                 )
         found |= matches
     return found
+
+
+def _globbed(pattern: str, paths: list[str]) -> list[str]:
+    """Only the sorted paths that share the pattern's plain beginning are tried, so that many patterns stay quick."""
+    plain = re.split(r"[*?[]", pattern)[0]
+    first = bisect_left(paths, plain)
+    if plain == pattern:
+        return [path for path in paths[first : first + 1] if path == pattern]
+    candidates = takewhile(lambda path: path.startswith(plain), map(paths.__getitem__, range(first, len(paths))))
+    return [path for path in candidates if path == pattern or fnmatchcase(path, pattern)]
 
 
 def _paths(name: str) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradmill.errors import Refusal
+
 
 @dataclass
 class Losses:
@@ -38,3 +40,21 @@ class Result:
     error: list[str | None]
     extra: dict[str, list[Tensor | None]] = field(default_factory=dict)
     param_norms: Tensor = field(default_factory=lambda: torch.empty(0))  # [B, parameters], in float64
+
+
+def loss_vector(losses: object, count: int | None = None) -> Tensor:
+    if not isinstance(losses, Tensor):
+        raise Refusal(f"The losses must be a tensor with one number for each sample, not a {type(losses).__name__}.")
+    if losses.ndim == 0 and count == 1:  # `squeeze()` took the axis of the samples too
+        return losses[None]
+    if losses.ndim == 0:
+        raise Refusal(
+            'The loss is one number for the whole batch, but each sample needs its own. Use reduction="none"; in a '
+            "job, a criterion that cannot do so takes task.per_sample=true."
+        )
+    if losses.numel() != len(losses) or count not in (None, len(losses)):
+        raise Refusal(
+            f"The losses have the shape {list(losses.shape)}, not one number for each of {count or 'the'} samples. "
+            'Use reduction="none", then average over each sample\'s own outputs: losses.view(batch_size, -1).mean(1).'
+        )
+    return losses if losses.ndim == 1 else losses.reshape(len(losses))

@@ -1,98 +1,126 @@
-"""Puts a model in the state in which its samples can be separated, and puts it back."""
+"""What a forward pass can change in a model, noted so that it can be put back."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointFunction
 
-from gradmill.engine.backends import eager, pooling_channels_last, true_float32, unfused
-from gradmill.engine.graph.graph import Graph
-from gradmill.engine.layout import Layout
-from gradmill.errors import Refusal
+from gradmill.engine.backends import eager as eager
+from gradmill.engine.backends import true_float32 as true_float32
 
-_IN_USE = threading.RLock()  # some of the flags belong to the whole process
+_STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
+_DICTS = (dict, OrderedDict, defaultdict)
+_SCALARS = frozenset([int, float, bool, str, type(None)])
+_LONGEST_CONTAINER = 1024  # a longer one is a table of constants, such as a vocabulary
+_SMALL_TENSOR = 1 << 16
 
 
-@contextmanager
-def prepared(model: nn.Module, selected: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
-    """Eval mode, with only the selected parameters requiring grad, so that earlier layers keep no activations.
+class Held(NamedTuple):
+    """A tensor that is no parameter, and the attribute or buffer that holds it."""
 
-    Gives a function that undoes what a forward pass does to the weights.
+    module: nn.Module
+    name: str
+    tensor: Tensor
+
+
+class _Copy(NamedTuple):
+    tensor: Tensor
+    data: Tensor  # its storage, in case `.data` is assigned
+    values: Tensor
+
+
+class Snapshot:
+    """The attributes and buffers of some modules, and the values of those tensors that a forward pass may write to.
+
+    Values are kept for `written`, and for the small tensors of all but torch's own layers. `thorough` keeps more.
     """
-    rescaled: list[tuple[Tensor, Tensor]] = []
 
-    def rewind() -> None:
-        for weight, original in rescaled:
-            weight.data.copy_(original)
-
-    with _IN_USE, ExitStack() as stack:
-        chosen = set(selected)
-        modules = list(model.modules())
-        # Flags are set directly: some layers change their weights in `train()`.
-        training = [module for module in modules if module.training]
-        parameters = {p for module in modules for p in module._parameters.values() if p is not None}
-        flipped = [p for p in parameters if p.requires_grad != (p in chosen)]
-        stack.callback(rewind)
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.callback(_set, training, flipped, True)
-        _set(training, flipped, False)
-        # The fused transformer layer has no backward, and only looks at the first layer to decide.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(eager())
-        stack.enter_context(true_float32(cpu_only=all(p.is_cpu for p in parameters)))
+    def __init__(self, modules: Sequence[nn.Module], written: Collection[Tensor] = (), thorough: bool = False) -> None:
+        self.held: list[Held] = []
+        self._tables: list[tuple[Any, dict[Any, Any]]] = []
+        self._script_buffers: list[tuple[Any, dict[str, Any]]] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
         for module in modules:
-            if isinstance(module, nn.RNNBase):
-                stack.enter_context(unfused(module))
-            elif type(module) is nn.MaxPool2d and selected[0].is_cpu:
-                if not (module.return_indices or module._forward_hooks):
-                    stack.enter_context(pooling_channels_last(module))
-            elif (observing := module._buffers.get("observer_enabled")) is not None:  # ignores eval mode
-                stack.callback(observing.data.copy_, observing.clone())
-                observing.data.zero_()
-            elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                rescaled.append((module.weight, module.weight.detach().clone()))  # a lookup rescales its rows
-        yield rewind
+            self._note(module)
+        largest = 64 * _SMALL_TENSOR if thorough else _SMALL_TENSOR
+        likely = [
+            tensor
+            for module, _, tensor in self.held
+            if tensor.numel() <= largest and tensor.is_leaf and (thorough or not is_torchs_own(module))
+        ]
+        self._copies = {t: _Copy(t, t.data, t.data.clone()) for t in {*written, *likely} if _is_writable(t)}
+        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
+        watched = [*parameters, *[held.tensor for held in self.held if held.tensor.is_leaf]]
+        self._versions = {t: t._version for t in watched if not t.is_inference()}
+
+    @property
+    def copied(self) -> Collection[Tensor]:
+        return self._copies.keys()
+
+    def restore(self) -> None:
+        for table, saved in self._tables:
+            table.update(saved)
+            if len(table) > len(saved):
+                for key in table.keys() - saved.keys():
+                    del table[key]
+        for table, saved in self._script_buffers:
+            for name, buffer in saved.items():
+                table[name] = buffer
+        for items, saved_items in self._lists:
+            if _tensors_in(items[:1] + items[-1:]):  # a list of numbers is a log, and is left to grow
+                items[:] = saved_items
+        for tensor, data, values in self._copies.values():
+            if not _same_storage(tensor, data):
+                tensor.data = data
+            # Comparing would make the host wait for an accelerator, and a CPU's memory may be read-only.
+            if not (data.is_cpu and torch.equal(data, values)):
+                data.copy_(values)
+                torch.clear_autocast_cache()
+            if tensor in self._versions:
+                self._versions[tensor] = tensor._version
+
+    def lost(self) -> list[Tensor]:
+        """The tensors that were written to although their values were not kept."""
+        return [t for t, version in self._versions.items() if t._version != version and t not in self._copies]
+
+    def overwritten(self) -> list[Tensor]:
+        """The kept tensors whose values differ now. This waits for their devices."""
+        return [tensor for tensor, copy in self._copies.items() if _differ(tensor, copy.values)]
+
+    def moved_statistic(self, by_value: bool = False) -> str | None:
+        """The name of a floating-point buffer that has new values. Only `by_value` sees writes through `.data`."""
+        for module, name, tensor in self.held:
+            copy = self._copies.get(tensor)
+            if copy is None or not tensor.is_floating_point() or name not in module._buffers:
+                continue
+            now = module._buffers[name]
+            touched = by_value or now is not tensor or tensor._version != self._versions.get(tensor)
+            if touched and now is not None and now.shape == copy.values.shape and _differ(now, copy.values):
+                return f"{type(module).__name__}.{name}"
+        return None
+
+    def _note(self, module: nn.Module) -> None:
+        attributes, buffers = vars(module), module._buffers
+        self._tables.append((attributes, attributes.copy()))
+        saved = dict(buffers.items())
+        (self._tables if isinstance(buffers, dict) else self._script_buffers).append((buffers, saved))
+        if saved:
+            self.held += [Held(module, name, buffer) for name, buffer in saved.items() if buffer is not None]
+        for name, value in attributes.items():
+            if name in _STANDARD_ATTRIBUTES or (kind := type(value)) in _SCALARS:
+                continue
+            if kind in _DICTS and len(value) <= _LONGEST_CONTAINER:
+                self._tables.append((value, dict(value)))
+            elif kind is list and len(value) <= _LONGEST_CONTAINER:
+                self._lists.append((value, value.copy()))
+            self.held += [Held(module, name, tensor) for tensor in _tensors_in(value)]
 
 
-def _set(modules: Sequence[nn.Module], flipped: Sequence[Tensor], training: bool) -> None:
-    for module in modules:
-        module.training = training
-    for parameter in flipped:
-        parameter.requires_grad_(not parameter.requires_grad)
-    torch.clear_autocast_cache()  # its casts remember whether a weight required grad
-
-
-@contextmanager
-def checkpoints_inlined() -> Iterator[None]:
-    """Runs re-entrant checkpoints as plain calls, since they hide their parameters from the graph."""
-    if "apply" in vars(CheckpointFunction):
-        yield
-        return
-    CheckpointFunction.apply = staticmethod(lambda block, _, *args: block(*args))  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        del CheckpointFunction.apply
-
-
-@contextmanager
-def hooks_noted() -> Iterator[list[object]]:
-    """Gathers the gradient hooks that are put on tensors meanwhile, which a graph does not show."""
-    hooks: list[object] = []
-    register = Tensor.register_hook
-
-    def noting(tensor: Tensor, hook: Callable) -> object:
-        hooks.append(hook)
-        return register(tensor, hook)
-
-    with _changed(Tensor, "register_hook", noting):
-        yield hooks
+def is_torchs_own(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
 
 
 @contextmanager
@@ -113,43 +141,40 @@ def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def nothing_hidden(layout: Layout, graph: Graph) -> Iterator[None]:
-    """A Python function can run a backward pass of its own, which fills `.grad` behind the graph's back."""
-    watched = any(vertex.is_python for vertex in graph.vertices)
-    leaves = {entry.name: p for entry, p in zip(layout, layout.parameters) if p.is_leaf} if watched else {}
-    with gradients_set_aside(list(leaves.values())):
-        yield
-        if hidden := [name for name, parameter in leaves.items() if parameter.grad is not None]:
-            raise Refusal(
-                f"An autograd.Function runs its own backward pass, which hides {', '.join(hidden)} from the graph. "
-                "Pass the parameters to it as arguments, or use torch.utils.checkpoint with use_reentrant=False."
-            )
-
-
-@contextmanager
-def in_float64(model: nn.Module) -> Iterator[None]:
-    """Swaps float64 copies in, so that whatever refers to the model's tensors follows."""
-    kept = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    with gradients_set_aside([t for t, _ in kept if t.is_leaf]):
+def widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Swaps copies in a wider type in, so that whatever refers to the model's tensors follows."""
+    floats = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    kept = [(tensor, tensor.data) for tensor in floats if tensor.element_size() < dtype.itemsize]
+    with gradients_set_aside([tensor for tensor, _ in kept if tensor.is_leaf]):
         try:
             for tensor, data in kept:
-                tensor.data = data.double()
+                tensor.data = data.to(dtype)
             yield
         finally:
             for tensor, data in kept:
                 tensor.data = data
 
 
-def is_about_types(error: Exception) -> bool:
-    """Whether an error under `in_float64` means only that the model cannot run in it."""
-    return any(word in str(error).lower() for word in ("type", "double", "float"))
+def _tensors_in(value: Any, depth: int = 2) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [] if isinstance(value, nn.Parameter) else [value]
+    if not depth or type(value) not in (*_DICTS, list, tuple) or len(value) > _LONGEST_CONTAINER:
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [tensor for item in items if type(item) not in _SCALARS for tensor in _tensors_in(item, depth - 1)]
 
 
-@contextmanager
-def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def _is_writable(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_inference():
+        return False
+    return all(stride or size < 2 for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def _same_storage(tensor: Tensor, data: Tensor) -> bool:
+    return (tensor.data_ptr(), tensor.shape, tensor.dtype) == (data.data_ptr(), data.shape, data.dtype)
+
+
+def _differ(tensor: Tensor, values: Tensor) -> bool:
+    if (tensor.shape, tensor.device) != (values.shape, values.device):
+        return True
+    return bool(((tensor != values) & ((tensor == tensor) | (values == values))).any())  # a NaN equals a NaN here

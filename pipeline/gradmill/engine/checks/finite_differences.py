@@ -1,14 +1,19 @@
 """Compares gradients with finite differences, which can see a wrong hand-written backward."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gradmill.engine import batches
-from gradmill.engine.chunk import Forward
+from gradmill.engine.checks.habits import study
+from gradmill.engine.forward import Forward, is_machine_error
+from gradmill.engine.graph.graph import leaves
 from gradmill.engine.layout import Layout
-from gradmill.engine.state import gradients_set_aside, in_float64, is_about_types
+from gradmill.engine.reading import BatchReader
+from gradmill.engine.samples import Samples
+from gradmill.engine.state import gradients_set_aside, widened
 
 # A kink within one step spoils that step alone, and a part that computes in float32 spoils the small ones.
 _STEPS = (1e-5, 1e-3, 1e-7, 1e-2, 1e-4)
@@ -25,45 +30,53 @@ def compare(model: nn.Module, loss_fn: Any, batch: Any, layout: Layout) -> list[
     """For each parameter, how far the batch's losses move from what their gradient predicts, in float64 if possible."""
     forward = Forward(model, loss_fn)
     with forward.ready(layout.parameters):
+        samples = BatchReader(forward)(batch).to(forward.device)
+        study(forward, samples.take([0]))
         try:
-            with in_float64(model):
-                return _compare(forward, batches.converted(batch, layout.device, torch.float64), layout)
-        except (RuntimeError, TypeError) as error:
-            if not is_about_types(error):
+            with forward.changed(widened(model, torch.float64)):
+                return _compare(forward, samples.to(forward.device, torch.float64), layout)
+        except Exception as error:  # one that is not about the type comes again below
+            if is_machine_error(error):
                 raise
-        return _compare(forward, batches.converted(batch, layout.device), layout)
+        return _compare(forward, samples, layout)
 
 
-def _compare(forward: Forward, batch: Any, layout: Layout) -> list[Agreement]:
-    count = batches.row_count(batch)
+@contextmanager
+def _moved(parameter: Tensor, step: Tensor) -> Iterator[None]:
+    original, parameter.data = parameter.data, parameter.data + step
+    try:
+        yield
+    finally:
+        parameter.data = original
+
+
+def _compare(forward: Forward, samples: Samples, layout: Layout) -> list[Agreement]:
     generator = torch.Generator().manual_seed(0)
     # Unequal weights expose a backward that ignores the gradient it is given.
-    weights = (1 + torch.rand(count, generator=generator, dtype=torch.float64)).to(layout.device)
+    weights = 1 + torch.rand(samples.size, generator=generator, dtype=torch.float64)
 
     def objective() -> Tensor:
-        return forward(batch, count).per_sample.double() @ weights
+        return forward(samples).per_sample.cpu().double() @ weights
 
-    with gradients_set_aside(layout.parameters):
-        if (value := objective()).requires_grad:
+    value = objective()
+    with gradients_set_aside(list({*layout.parameters, *leaves(value)})):
+        if value.requires_grad:
             value.backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in layout.parameters]
     floor = 1e-4 * sum(float(gradient.norm()) ** 2 for gradient in gradients) ** 0.5 + 1e-12
 
     def error_along(parameter: Tensor, gradient: Tensor, direction: Tensor) -> float:
-        predicted, original, best = float((gradient * direction).sum()), parameter.data, float("inf")
-        try:
-            for step in _STEPS:
-                ends = []
-                for sign in (1, -1):
-                    parameter.data = original + sign * step * direction
+        predicted, best = float((gradient * direction).sum()), float("inf")
+        for step in _STEPS:
+            ends = []
+            for sign in (1, -1):
+                with forward.changed(_moved(parameter, sign * step * direction)):
                     ends.append(float(objective().detach()))
-                measured = (ends[0] - ends[1]) / (2 * step)
-                typical = float(gradient.norm()) / gradient.numel() ** 0.5
-                best = min(best, abs(measured - predicted) / (max(abs(measured), abs(predicted), typical) + floor))
-                if best < _TOLERANCE / 100:
-                    break
-        finally:
-            parameter.data = original
+            measured = (ends[0] - ends[1]) / (2 * step)
+            typical = float(gradient.norm()) / gradient.numel() ** 0.5
+            best = min(best, abs(measured - predicted) / (max(abs(measured), abs(predicted), typical) + floor))
+            if best < _TOLERANCE / 100:
+                break
         return best
 
     found = []
