@@ -1,39 +1,50 @@
 """Turns rows into the fields of a task's batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
 from torch import nn
 
 from gradmill.data.columns.names import match, require_columns, roles
-from gradmill.data.config import DataConfig, Needs, columns_of
+from gradmill.data.config import DataConfig, columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows, Problem, cells
 from gradmill.status import Status
 from gradmill.tasks.batching.batch import TARGET, Fields
+from gradmill.tasks.batching.choices import ChoiceEncoder
 from gradmill.tasks.batching.features import Features
+from gradmill.tasks.batching.pairs import PairEncoder
+from gradmill.tasks.batching.token_columns import token_rows
 from gradmill.tasks.batching.tokens import TokenEncoder
-from gradmill.tasks.config import LANGUAGE_KINDS
-from gradmill.tasks.models.pretrained import is_tokenizer
+from gradmill.tasks.config import TEXT_KINDS, TaskConfig, data_needs
+from gradmill.tasks.models.inspection import has_head, is_tokenizer
 
 
 class Collator:
     def __init__(
-        self, config: DataConfig, facts: Facts, kind: str, needs: Needs, model: nn.Module, processor: Any
+        self,
+        config: DataConfig,
+        facts: Facts,
+        task: TaskConfig,
+        model: nn.Module,
+        processor: Any,
+        warn: Callable[[str], None],
     ) -> None:
-        self.config, self.kind, self.needs = config, kind, needs
+        self.config, self.kind, self.needs = config, task.kind, data_needs(None, task)
         self.input, self.target = facts.input, facts.target
         tokenizer = processor if is_tokenizer(processor) else None
         self.features = Features(config, facts.classes, model, None if tokenizer else processor)
         reads_tokens = tokenizer is not None or getattr(model, "main_input_name", None) == "input_ids"
         # The user's own loss gets columns as they are, unless the config names one as the text.
-        raw = needs.all_columns and (tokenizer is None or config.input is None or isinstance(config.input, Mapping))
-        self.tokens = (
-            TokenEncoder(config, kind, model, tokenizer)
-            if kind in LANGUAGE_KINDS or (reads_tokens and not raw)
-            else None
-        )
+        names_text = tokenizer is not None and config.input is not None and not isinstance(config.input, Mapping)
+        self.has_choices = task.kind == "classification" and has_head(model, "MultipleChoice")
+        self._tags_tokens = task.kind == "classification" and has_head(model, "TokenClassification")
+        self.tokens: TokenEncoder | None = None
+        if task.kind in TEXT_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
+            encoder = PairEncoder if task.kind == "preference" else ChoiceEncoder if self.has_choices else TokenEncoder
+            self.tokens = encoder(config, task, model, tokenizer, warn)
         self.outputs: int | None = None  # the model's number of classes, once it has run
         self.read: set[str] | None = None  # the columns that the user's own loss reads, once it has run
 
@@ -41,15 +52,15 @@ class Collator:
         """Rejects the rows that cannot be used."""
         if self.config.transform:
             self._find_columns(rows)
-        fields = Fields()
-        if self.tokens is not None:
-            fields = self.tokens.fields(rows, self.input, self.target)
         if self.needs.all_columns:
+            fields = Fields() if self.tokens is None else self._token_fields(self.tokens, rows)
             fields.values |= self._every_column(rows)
             return fields
         if self.tokens is None:
-            fields.values = self.features.inputs(rows, self.input)
-        if self.target is not None and self.kind not in LANGUAGE_KINDS:
+            fields = Fields(self.features.inputs(rows, self.input))
+        else:
+            fields = self._token_fields(self.tokens, rows)
+        if self.target is not None and self.kind not in TEXT_KINDS and TARGET not in fields.values:
             fields.values[TARGET] = self.features.target(rows, self.target, self.kind, self.outputs)
         return fields
 
@@ -63,6 +74,16 @@ class Collator:
 
     def target_keys(self) -> list[str]:
         return columns_of(self.target) if self.needs.all_columns else [TARGET]
+
+    def _token_fields(self, encoder: TokenEncoder, rows: InputRows) -> Fields:
+        """The encoder also gets labels that depend on the tokens: one for each token, or the index of a choice."""
+        labels = None
+        if self._tags_tokens or self.has_choices:
+            labels = self.features.target(rows, self.target, self.kind, self.outputs)
+        by_role = token_rows(rows, self.input, self.target, self.kind, beside_ids=not self.needs.all_columns)
+        if labels is not None:
+            by_role = {row: given | {TARGET: labels[row]} for row, given in by_role.items()}
+        return encoder.fields(rows, by_role)
 
     def _find_columns(self, rows: InputRows) -> None:
         """Only its result shows which columns a transform makes."""
@@ -85,10 +106,15 @@ class Collator:
             if self.read is not None and not is_used:
                 continue
             alone = replace(rows, problems={})
+            if isinstance(column, list | pa.StructArray) and any(isinstance(cell, Mapping) for cell in cells(column)):
+                values[name] = cells(column)  # such as a detector's annotations
+                for row in (row for row, cell in enumerate(values[name]) if cell is None and is_used):
+                    rows.reject(row, Status.BAD_INPUT, f"column {name!r} is empty")
+                continue
             if name in targets:
                 values[name] = self.features.target(alone, name, self.kind, None)
             else:
-                values[name] = self.features.input(alone, name, first=name == self.input)
+                values[name] = self.features.input(alone, name, first=name == self.input, may_be_empty=True)
             if name not in targets and _is_text(alone.problems, rows):
                 values[name] = cells(column)
             elif is_used:
