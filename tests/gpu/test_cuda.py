@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import gradmill
+from gradmill.engine.backends import true_float32
 from gradmill.engine.backward.backward import Pass
 from gradmill.engine.graph.graph import Graph
 from gradmill.engine.graph.separation import separate
 from gradmill.engine.reduce.reducer import reducer_for
-from gradmill.engine.state import true_float32
 from gradmill.errors import SampleTooLarge
 from tests.device import checks
 from tests.engine.reference import assert_exact, build, flat, one_hot_loop, tolerance_for
@@ -29,13 +29,13 @@ def the_loop_in_true_float32():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_form_matches_a_plain_loop(name, dtype):
+def test_every_form_matches_a_plain_loop(name, dtype, monkeypatch):
     if name in REQUIRED | OTHERS:
         pytest.importorskip("peft" if "_with_" in name else "transformers")
     case = build(MODELS[name], dtype, "cuda")
     recurrent = any(isinstance(module, nn.RNNBase) for module in case.model.modules())
-    with torch.backends.cudnn.flags(not recurrent, allow_tf32=False):  # cuDNN's RNN has no backward in eval mode
-        assert_exact(case, tolerance_for(case, dtype))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", not recurrent)  # cuDNN's RNN has no backward in eval mode
+    assert_exact(case, tolerance_for(case, dtype))
 
 
 @pytest.mark.parametrize(
