@@ -55,6 +55,7 @@ def test_the_audit_holds_few_gradients_at_a_time(form):
     with stand_in.counting() as counts:
         engine.audit(x, result)
     assert counts.peak_bytes <= 0.25 * 4 * engine.layout.width, counts.peak_bytes
+    assert counts.float64_elements < 256 * 256, counts.float64_elements
 
 
 @stand_in.in_own_process

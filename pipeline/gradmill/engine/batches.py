@@ -18,11 +18,11 @@ def is_graph(part: Any) -> bool:
 
 def fields(part: Any) -> Mapping[Any, Any]:
     """What a container holds, by key, position or attribute. Anything else has no fields."""
-    if isinstance(part, Mapping):
-        return part
     if isinstance(part, tuple | list):
         return dict(enumerate(part))
-    if isinstance(part, Tensor | type):
+    if isinstance(part, Mapping):
+        return part
+    if isinstance(part, str | int | float | Tensor | type):
         return {}
     if is_graph(part):
         return part.to_dict()
@@ -37,6 +37,8 @@ def fields(part: Any) -> Mapping[Any, Any]:
 
 def rebuilt(container: Any, change: Callable[[Any, Any], Any]) -> Any:
     """A container of the same kind, with `change(key, value)` for each field."""
+    if isinstance(container, str | int | float):
+        return container
     if is_graph(container):
         return copy.copy(container).apply(lambda value: change(None, value))
     changed = {key: change(key, value) for key, value in fields(container).items()}

@@ -13,7 +13,7 @@ from gradmill.engine.assembly import Assembly
 from gradmill.engine.checks.audit import Auditor, Claim
 from gradmill.engine.checks.habits import study
 from gradmill.engine.checks.schedule import AuditSchedule, Extent
-from gradmill.engine.checks.witnesses import shortfalls
+from gradmill.engine.checks.witnesses import signs_of_padding
 from gradmill.engine.chunk import Chunk, differentiate
 from gradmill.engine.chunking import Chunker
 from gradmill.engine.devices import fetched
@@ -35,7 +35,7 @@ log = logging.getLogger("gradmill")
 class Engine:
     """Gives each sample of a batch the gradient that plain autograd gives it alone, with the model in eval mode.
 
-    `loss_fn(model, batch)` returns one loss for each sample. The model's weights, `.grad`, `requires_grad` and mode are
+    `loss_fn(model, batch)` returns one loss for each sample. The model's state, `.grad`, `requires_grad` and mode are
     as they were after every call. `memory` limits what a chunk may use, in bytes; `dtype` is that of the results.
     A `reducer` says which parameters become which rows, in place of `params`, `exclude`, `last`, `form` and `sketch`.
     """
@@ -191,11 +191,12 @@ class Engine:
         del losses
         self._met_hooks |= forward.hooks.present
         self._chunker.check_peak()
-        finite, usable, *lengths = fetched([chunk.param_norms.sum(1).isfinite(), usable, *shortfalls(part)])
+        finite = chunk.param_norms.sum(1).isfinite()
+        finite, usable, *padding = fetched([finite, usable, *signs_of_padding(part)])
         if not usable.all():
             return self._without_bad_losses(chosen, usable, rows)
         sound = range(count) if finite.all() else _where(range(count), finite)
-        self._check(chunk, Claim(part, sound, chunk.loss, chunk.param_norms, chunk.gradient), lengths)
+        self._check(chunk, Claim(part, sound, chunk.loss, chunk.param_norms, chunk.gradient), padding)
         self._note(chunk)
         rows.store(chosen, chunk)
         self._chunker.succeeded(elements, chunk.held_bytes + rows.staged_bytes(count), self.layout.device)
@@ -216,10 +217,10 @@ class Engine:
             return []
         return [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
 
-    def _check(self, chunk: Chunk, claim: Claim, lengths: Sequence[Tensor]) -> None:
+    def _check(self, chunk: Chunk, claim: Claim, padding: Sequence[Tensor]) -> None:
         size, kind = claim.samples.size, (chunk.kinds, len(chunk.missing), chunk.epsilon)
         self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, size
-        extent = Extent.of(len(claim.rows), lengths)
+        extent = Extent.of(len(claim.rows), padding)
         if claim.rows and self._schedule.is_due(kind, extent):
             if failure := self._auditor.failure(claim, thorough=True):
                 raise Refusal(failure)

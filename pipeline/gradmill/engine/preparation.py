@@ -1,7 +1,7 @@
 """Puts a model in the state in which its samples can be separated, and puts it back."""
 
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from gradmill.engine import backends
 from gradmill.engine.state import Snapshot
 from gradmill.engine.wrappers import REPLICATING, bypassed
 
+_NEED_NOTHING = frozenset([nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequential])
 _RECURRENT = ("LSTM", "GRU", "RNN")
 # These override `train` without changing what a model computes.
 _PLAIN_MODES = ("torch.", "transformers.modeling_utils")
@@ -56,12 +57,15 @@ class Prepared(NamedTuple):
 def prepared(model: nn.Module, selected: Sequence[Tensor], habits: Habits) -> Iterator[Prepared]:
     """Eval mode, with only the selected parameters requiring grad, so that earlier layers keep no activations."""
     modules = list(model.modules())
-    trainable = {p: p.requires_grad for module in modules for p in module._parameters.values() if p is not None}
+    # By id, since hashing a tensor is slow, and this runs for every batch.
+    by_id = {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+    parameters = list(by_id.values())
+    trainable = [parameter.requires_grad for parameter in parameters]
     modes = [module.training for module in modules]
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.callback(_set_requires_grad, trainable)
+        stack.callback(_set_requires_grad, parameters, trainable)
         stack.callback(_set_modes, modules, modes)
         as_given = None
         if habits.has_own_modes or habits.caches:
@@ -72,16 +76,15 @@ def prepared(model: nn.Module, selected: Sequence[Tensor], habits: Habits) -> It
         for cache in habits.caches:
             cache.empty()
         _set_modes(modules, [False] * len(modules))
-        chosen = set(selected)
-        wanted = {p: p in chosen or (habits.reads_requires_grad and p.requires_grad) for p in trainable}
-        flipped = _set_requires_grad(wanted)
-        rescaled = _adapt(modules, trainable.keys(), stack)
+        chosen = set(map(id, selected))
+        wanted = [id(p) in chosen or (habits.reads_requires_grad and p.requires_grad) for p in parameters]
+        flipped = _set_requires_grad(parameters, wanted)
+        devices = list({parameter.device: None for parameter in parameters})
+        rescaled = _adapt(modules, all(device.type == "cpu" for device in devices), stack)
         snapshot = Snapshot(modules, [*habits.written, *rescaled])
         stack.callback(snapshot.restore)
         held = {(id(module), name) for module, name, _ in (as_given or snapshot).held}
-        condition = modes, held, list(map(id, trainable)), list(trainable.values())
-        devices = list(dict.fromkeys([parameter.device for parameter in trainable]))
-        yield Prepared(modules, devices, snapshot, flipped, condition)
+        yield Prepared(modules, devices, snapshot, flipped, condition=(modes, held, list(by_id), trainable))
 
 
 def overrides_modes(modules: Sequence[nn.Module]) -> bool:
@@ -116,17 +119,16 @@ def _set_modes(modules: Sequence[nn.Module], modes: Sequence[bool]) -> None:
             module.training = training
 
 
-def _set_requires_grad(wanted: dict[Any, bool]) -> list[Tensor]:
-    flipped = [parameter for parameter, requires in wanted.items() if parameter.requires_grad != requires]
+def _set_requires_grad(parameters: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    flipped = [parameter for parameter, requires in zip(parameters, wanted) if parameter.requires_grad != requires]
     for parameter in flipped:
-        parameter.requires_grad_(wanted[parameter])
+        parameter.requires_grad_(not parameter.requires_grad)
     torch.clear_autocast_cache()  # its casts remember whether a weight required grad
     return flipped
 
 
-def _adapt(modules: Sequence[nn.Module], parameters: Collection[Tensor], stack: ExitStack) -> list[Tensor]:
+def _adapt(modules: Sequence[nn.Module], on_cpu: bool, stack: ExitStack) -> list[Tensor]:
     """Chooses kernels, and quiets the layers that ignore eval mode. Returns the weights that a lookup rescales."""
-    on_cpu = all(parameter.is_cpu for parameter in parameters)
     # The fused transformer layer has no backward, and only looks at the first layer to decide.
     attention = torch.backends.mha
     stack.enter_context(backends.flag_set(attention.get_fastpath_enabled, attention.set_fastpath_enabled, False))
@@ -134,6 +136,8 @@ def _adapt(modules: Sequence[nn.Module], parameters: Collection[Tensor], stack: 
     stack.enter_context(backends.true_float32(cpu_only=on_cpu))
     rescaled = []
     for module in modules:
+        if type(module) in _NEED_NOTHING:
+            continue
         if isinstance(module, torch.jit.ScriptModule):
             stack.enter_context(torch.jit.optimized_execution(False))  # or it fuses operations into opaque nodes
             if module.original_name in _RECURRENT:

@@ -41,7 +41,7 @@ class Samples(NamedTuple):
         return Samples(batches.converted(self.batch, device, dtype), self.size, self.columns)
 
     def column_values(self) -> Iterator[Any]:
-        for path in sorted(self.columns, key=repr):
+        for path in sorted(self.columns, key=str):
             part = self.batch
             for key in path:
                 part = batches.fields(part)[key]
@@ -76,7 +76,7 @@ def readings(batch: Any) -> list[Samples]:
 def _readings(part: Any, path: Path) -> list[_Reading]:
     if (size := _stated_size(part)) is not None:
         return [_Reading(size, frozenset([path]))]
-    if batches.is_graph(part):
+    if isinstance(part, Tensor | np.ndarray) or batches.is_graph(part):
         return [_SHARED]
     if type(part) not in (list, tuple) or not part:
         has_declared_fields = isinstance(part, Mapping | tuple | list) or dataclasses.is_dataclass(part)

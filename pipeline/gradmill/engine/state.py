@@ -54,7 +54,9 @@ class Snapshot:
         self._copies = {t: _Copy(t, t.data, t.data.clone()) for t in {*written, *likely} if _is_writable(t)}
         parameters = [p for module in modules for p in module._parameters.values() if p is not None]
         watched = [*parameters, *[held.tensor for held in self.held if held.tensor.is_leaf]]
-        self._versions = {t: t._version for t in watched if not t.is_inference()}
+        self._watched = [tensor for tensor in watched if not tensor.is_inference()]
+        self._versions = [tensor._version for tensor in self._watched]
+        self._restored_versions = {tensor: tensor._version for tensor in self._copies}
 
     @property
     def copied(self) -> Collection[Tensor]:
@@ -79,12 +81,12 @@ class Snapshot:
             if not (data.is_cpu and torch.equal(data, values)):
                 data.copy_(values)
                 torch.clear_autocast_cache()
-            if tensor in self._versions:
-                self._versions[tensor] = tensor._version
+            self._restored_versions[tensor] = tensor._version
 
     def lost(self) -> list[Tensor]:
         """The tensors that were written to although their values were not kept."""
-        return [t for t, version in self._versions.items() if t._version != version and t not in self._copies]
+        pairs = zip(self._watched, self._versions)
+        return [tensor for tensor, version in pairs if tensor._version != version and tensor not in self._copies]
 
     def overwritten(self) -> list[Tensor]:
         """The kept tensors whose values differ now. This waits for their devices."""
@@ -97,7 +99,7 @@ class Snapshot:
             if copy is None or not tensor.is_floating_point() or name not in module._buffers:
                 continue
             now = module._buffers[name]
-            touched = by_value or now is not tensor or tensor._version != self._versions.get(tensor)
+            touched = by_value or now is not tensor or tensor._version != self._restored_versions[tensor]
             if touched and now is not None and now.shape == copy.values.shape and _differ(now, copy.values):
                 return f"{type(module).__name__}.{name}"
         return None
@@ -109,8 +111,9 @@ class Snapshot:
         (self._tables if isinstance(buffers, dict) else self._script_buffers).append((buffers, saved))
         if saved:
             self.held += [Held(module, name, buffer) for name, buffer in saved.items() if buffer is not None]
-        for name, value in attributes.items():
-            if name in _STANDARD_ATTRIBUTES or (kind := type(value)) in _SCALARS:
+        for name in attributes.keys() - _STANDARD_ATTRIBUTES:
+            value = attributes[name]
+            if (kind := type(value)) in _SCALARS:
                 continue
             if kind in _DICTS and len(value) <= _LONGEST_CONTAINER:
                 self._tables.append((value, dict(value)))

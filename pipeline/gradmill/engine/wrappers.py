@@ -44,17 +44,14 @@ def bypassed(wrapper: nn.Module) -> Iterator[None]:
 
 def require_local(named: Iterable[tuple[str, Tensor]]) -> None:
     """Refuses tensors that the forward pass replaces with others, or whose hooks talk to other ranks."""
-    if "torch.distributed" not in sys.modules:
-        return
     gathered = _under_fully_shard()
     for name, tensor in named:
         attributes = vars(tensor)
-        if tensor in gathered or type(tensor).__name__ == "DTensor" or "_fsdp_flattened" in attributes:
+        if id(tensor) in gathered or type(tensor).__name__ == "DTensor" or "_fsdp_flattened" in attributes:
             raise Refusal(f"{name} is sharded by FSDP or DTensor, so its gradients cannot be read. {_UNSHARD}")
         if "ds_id" in attributes:
             raise Refusal(f"{name} is sharded by DeepSpeed's ZeRO, so its gradients cannot be read. {_UNSHARD}")
-        hooks = (tensor._backward_hooks or {}).values()
-        if "_mp_param" in attributes or any(isinstance(getattr(hook, "__self__", None), REPLICATING) for hook in hooks):
+        if "_mp_param" in attributes or (tensor._backward_hooks and _has_a_wrappers_hook(tensor)):
             raise Refusal(
                 f"DistributedDataParallel acts on {name} in every backward pass, because of `mixed_precision` or "
                 "`delay_all_reduce_named_params`. Wrap the model without that option."
@@ -82,10 +79,15 @@ def require_no_delayed_reduction(node: object) -> None:
         )
 
 
-def _under_fully_shard() -> set[Tensor]:
-    """Between a forward pass and its backward pass, these may be plain parameters with nothing to mark them."""
+def _has_a_wrappers_hook(tensor: Tensor) -> bool:
+    hooks = (tensor._backward_hooks or {}).values()
+    return any(isinstance(getattr(hook, "__self__", None), REPLICATING) for hook in hooks)
+
+
+def _under_fully_shard() -> set[int]:
+    """The ids of its parameters. Between a forward and a backward pass they may be plain ones, with no mark."""
     fsdp, registry = sys.modules.get("torch.distributed.fsdp"), sys.modules.get("torch.distributed._composable_state")
     if not (fsdp and registry):
         return set()
     sharded = [module for module in list(registry._module_state_mapping) if isinstance(module, fsdp.FSDPModule)]
-    return {parameter for module in sharded for parameter in module.parameters()}
+    return {id(parameter) for module in sharded for parameter in module.parameters()}

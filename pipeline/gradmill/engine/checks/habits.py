@@ -162,7 +162,7 @@ def _possible_caches(forward: Forward) -> list[list[tuple[torch.nn.Module, str]]
             continue
         if not selected.isdisjoint(module.parameters()):
             groups.setdefault((type(module), name), {})[module, name] = None
-    return [list(group) for group in groups.values()]
+    return [list(groups[key]) for key in sorted(groups, key=str)]
 
 
 def _require_no_cut_off_weights(forward: Forward, seen: Observation) -> None:

@@ -11,8 +11,8 @@ class Extent(NamedTuple):
     spreads: tuple[int, ...]  # for each column, how far apart its shortest and its longest sample are
 
     @classmethod
-    def of(cls, rows: int, shortfalls: Sequence[Tensor]) -> "Extent":
-        arrays = [shortfall.numpy() for shortfall in shortfalls]
+    def of(cls, rows: int, signs_of_padding: Sequence[Tensor]) -> "Extent":
+        arrays = [sign.numpy() for sign in signs_of_padding]
         return cls(rows, tuple(int(array.max()) - int(array.min()) for array in arrays))
 
 

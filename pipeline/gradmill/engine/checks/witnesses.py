@@ -10,25 +10,26 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from gradmill.engine import batches
+from gradmill.engine.devices import fetched
 from gradmill.engine.samples import Samples
 
 _MOST_POSITIONS = 4096  # of a row that are looked at for padding
-_SURE, _LIKELY, _POSSIBLE = range(3)  # that a measure is about length: a vector of integers may as well hold labels
+_SURE, _LIKELY, _POSSIBLE = range(3)  # a vector of integers, say, may hold lengths or labels
 
 
-def shortfalls(samples: Samples) -> list[Tensor]:
-    """For each column that may show it, a [B] tensor that is largest for the shortest or most padded sample.
-
-    Only the loss function knows what a batch means, so these are guesses. A wrong one costs an audit of one sample.
-    """
-    found = [measure for column in samples.column_values() for measure in _measures(column, samples.size)]
-    return [measure for _, measure in sorted(found, key=lambda pair: pair[0])]
+def signs_of_padding(samples: Samples) -> list[Tensor]:
+    """[B] tensors that vary once the samples differ in length. They are cheap enough to be taken of every chunk."""
+    return [measure for column in samples.column_values() for _, measure in _measures(column, samples.size, True)]
 
 
 def extremes(samples: Samples, rows: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Among `rows`, the shortest by each measure in which they differ, and the longest."""
+    """Among `rows`, the shortest or most padded by each measure in which they differ, and the longest.
+
+    Only the loss function knows what a batch means, so these are guesses. A wrong one costs an audit of one sample.
+    """
+    found = [pair for column in samples.column_values() for pair in _measures(column, samples.size, False)]
     shortest, longest = [], []
-    for measure in shortfalls(samples):
+    for measure in fetched([measure for _, measure in sorted(found, key=lambda pair: pair[0])]):
         values = measure.tolist()
         short, long = max(rows, key=values.__getitem__), min(rows, key=values.__getitem__)
         if values[short] != values[long]:
@@ -43,13 +44,18 @@ def at_random(rows: Sequence[int], sizes: Sequence[float], count: int, generator
     return generator.sample(larger, min(len(larger), count))
 
 
-def _measures(column: Any, size: int) -> Iterator[tuple[int, Tensor]]:
+def _measures(column: Any, size: int, quick: bool) -> Iterator[tuple[int, Tensor]]:
+    """Each is largest for the shortest sample, and comes with how surely it is about length."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "bif":
         column = torch.from_numpy(column.copy())
     if isinstance(column, Tensor):
         if column.layout != torch.strided or column.shape[:1] != (size,) or not column.numel():
             return
-        if column.ndim > 1:
+        if column.ndim > 1 and quick and column.is_floating_point():
+            # Whichever axis is padded, a row's last entry is padding, or else its first.
+            for end in (-1, 0) if column.ndim > 2 else (-1,):
+                yield _SURE, column[(slice(None), *[end] * (column.ndim - 1))].logical_not()
+        elif column.ndim > 1:
             yield from _padding(column)
         elif not (column.is_floating_point() or column.is_complex()):
             yield _LIKELY, -column.long()
@@ -61,7 +67,7 @@ def _measures(column: Any, size: int) -> Iterator[tuple[int, Tensor]]:
             yield _LIKELY if isinstance(column[0], int) else _SURE, torch.tensor([-_length(entry) for entry in column])
     elif not isinstance(column, PackedSequence):
         for part in batches.fields(column).values():
-            yield from _measures(part, size)
+            yield from _measures(part, size, quick)
 
 
 def _padding(column: Tensor) -> Iterator[tuple[int, Tensor]]:
