@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gradmill
-from gradmill.engine.graph import flow, separation
+from gradmill.engine.graph import flow, reuse, separation
 from gradmill.engine.rules.registry import RULES
 from tests.engine.reference import assert_exact, build, one_hot_loop
 from tests.engine.zoo import ZOO
@@ -77,6 +77,7 @@ def test_each_element_goes_to_its_own_sample(name):
 
 @pytest.mark.parametrize("name", ["resnet", "transformer_encoder", "bidirectional_lstm", "tied_embedding"])
 def test_a_torch_whose_nodes_have_other_names_is_slow_but_exact(name, monkeypatch):
+    monkeypatch.setattr(reuse, "_OUTCOMES", {})
     for table in (flow.AXES, RULES):
         for key in list(table):
             monkeypatch.delitem(table, key)
@@ -87,5 +88,41 @@ def test_a_torch_whose_nodes_have_other_names_is_slow_but_exact(name, monkeypatc
 
 @pytest.mark.parametrize("name", ["resnet", "transformer_encoder", "bidirectional_lstm", "convolutions"])
 def test_common_models_need_no_probe(name, monkeypatch):
+    monkeypatch.setattr(reuse, "_OUTCOMES", {})
     monkeypatch.setattr(separation, "probe", lambda vertex, *_: pytest.fail(f"{vertex.name} was probed"))
     assert_exact(build(ZOO[name], torch.float64), 1e-9, forms=["norm"])
+
+
+TWINS = {
+    "transpose": lambda x, k: x.transpose(0, k),
+    "softmax": lambda x, k: x.softmax(k),
+    "sum": lambda x, k: x.sum(k),
+    "flip": lambda x, k: x.flip(k),
+    "pad": lambda x, k: F.pad(x, (0, 0, 0, 0, k - 1, 1 - k)),
+    "batch_norm": lambda x, k: F.batch_norm(x, KERNEL[0].clone(), KERNEL[1].abs(), training=k == 1),
+    "index": lambda x, k: x[ORDER.roll(k)],
+    "operands": lambda x, k: torch.bmm(*[x.sin(), x.transpose(0, 1)][:: 1 if k else -1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The samples cannot be separated")
+@pytest.mark.parametrize("name", TWINS)
+def test_graphs_that_look_alike_do_not_share_their_owners(name):
+    torch.manual_seed(0)
+    x, weight = torch.randn(N, N, N, dtype=torch.float64), torch.randn(N, N, dtype=torch.float64, requires_grad=True)
+    for k in (1, 0, 2, 1):
+        y = TWINS[name](x @ weight, k)
+        losses = (y * torch.randn_like(y)).flatten(1).sum(1)
+        expected = one_hot_loop(losses, [weight])[0]
+        torch.testing.assert_close(gradmill.grad(losses, weight)[0], expected)
+
+
+def test_an_unchanged_graph_is_separated_once(monkeypatch):
+    case = build(ZOO["transformer_encoder"], torch.float64)
+    parameters = list(case.model.parameters())
+    gradmill.grad(case.loss(case.model, case.batch), parameters)
+    monkeypatch.setattr(separation, "_Tracing", lambda *_: pytest.fail("the graph was separated again"))
+    case.batch["y"] = case.batch["y"].roll(1)
+    losses = case.loss(case.model, case.batch)
+    expected = one_hot_loop(losses, parameters)
+    torch.testing.assert_close(list(gradmill.grad(losses, parameters)), expected)

@@ -1,7 +1,6 @@
 """One backward pass that hands each parameter's pieces to a reducer as soon as they are complete."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -40,9 +39,7 @@ class Pass:
         self._group = GraphExecGroup()
         self._delivering = threading.RLock()  # autograd runs a thread for each device
         self._unvisited = set(separation.sites)
-        self._awaited = Counter(
-            [child for vertex in separation.graph.vertices for child, _ in vertex.edges.values() if child.shared]
-        )
+        self._heard: dict[Vertex, int] = {}  # from how many of its users
 
     def run(self, losses: Tensor, weights: Tensor | None, retain_graph: bool, also: Sequence[Tensor] = ()) -> None:
         """Goes back as far as the sites and the tensors in `also`: no weight's batch gradient is computed."""
@@ -50,18 +47,16 @@ class Pass:
             return self._run_for_each_sample(losses, weights, retain_graph)
         ends = [*[GradientEdge(site.node, 0) for site in self.separation.sites], *also]
         if ends:
-            preserved = contexts_preserved(self.separation.graph.vertices) if retain_graph else nullcontext()
+            preserved = contexts_preserved(self.separation.graph.functions) if retain_graph else nullcontext()
             with self.listening(), preserved:
                 backward(losses, weights, retain_graph=retain_graph, inputs=ends)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         handles = [site.node.register_prehook(partial(self._visit, site)) for site in self.separation.sites]
-        if self.reduction.layout.device.type != "cpu":
-            self.reduction.expect(self.separation.elements())
-            # A Python function may overwrite its cotangent or what it saved, of which waiting pieces can be views.
-            functions = [v for v in self.separation.graph.vertices if v.is_python and not v.shared]
-            handles += [vertex.node.register_prehook(self._flush) for vertex in functions]
+        self.reduction.expect(self.separation.elements())
+        # A Python function may overwrite its cotangent or what it saved, of which waiting pieces can be views.
+        handles += [vertex.node.register_prehook(self._flush) for vertex in self.separation.graph.functions]
         try:
             yield
             for site in list(self._unvisited):
@@ -102,8 +97,8 @@ class Pass:
                 child, slot = source.edges[argument]
                 if pieces := found.pop(argument, None):
                     _collect(self._inbox.setdefault(child, {}).setdefault(slot, []), pieces)
-                self._awaited[child] -= 1
-                if not self._awaited[child]:
+                heard = self._heard[child] = self._heard.get(child, 0) + 1
+                if heard == child.users:
                     arrived = self._inbox.pop(child, {})
                     for slot, index in child.targets:
                         if slot in arrived and index < len(self.reduction.layout):
@@ -145,7 +140,7 @@ class Pass:
         targets = graph.targets[: len(self.reduction.layout)]
         for sample in range(count):
             loss = losses[sample] if weights is None else losses[sample] * weights[sample]
-            with contexts_preserved(graph.vertices):
+            with contexts_preserved(graph.functions):
                 gradients = gradients_of(loss, targets, retain_graph or sample < count - 1)
             self.reduction.add_sample(sample, gradients)
         self.slow = dict.fromkeys(set(range(len(targets))) - graph.missing(), str(self.separation.entangled))
@@ -193,7 +188,7 @@ def _as_pieces(answer: Tensor | Piece | list[Piece], site: Site, argument: int) 
             f"The rule for {site.vertex.name} returned the shape {list(answer.shape)} for argument {argument}. "
             f"It must return {[site.count, *shape]}: one gradient for each sample."
         )
-    return [Dense(answer.reshape(site.count, prod(shape)))]
+    return [Dense(answer if answer.ndim == 2 else answer.reshape(site.count, prod(shape)))]
 
 
 def _collect(held: list[Piece], pieces: list[Piece]) -> None:

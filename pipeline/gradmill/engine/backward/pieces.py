@@ -23,7 +23,7 @@ class Dense:
         return self.values.shape[1]
 
     def to(self, dtype: torch.dtype, device: torch.device) -> "Dense":
-        return Dense(self.values.to(device, dtype), self.offset)
+        return Dense(_moved(self.values, dtype, device), self.offset)
 
     def write(self, target: Tensor) -> None:
         target.copy_(self.values)
@@ -84,14 +84,17 @@ class Outer:
         return self.right.shape[2]
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
     def size(self) -> int:
         return self.height * self.width
 
     def to(self, dtype: torch.dtype, device: torch.device) -> "Outer":
-        left = self.left.to(device, dtype) if isinstance(self.left, Tensor) else self.left
-        return Outer(
-            left, self.right.to(device, dtype), self.height, self.offset, self.plus and self.plus.to(dtype, device)
-        )
+        left = _moved(self.left, dtype, device) if isinstance(self.left, Tensor) else self.left
+        plus = self.plus and self.plus.to(dtype, device)
+        return Outer(left, _moved(self.right, dtype, device), self.height, self.offset, plus)
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         for start, block in [(0, self.left)] if isinstance(self.left, Tensor) else self.left():
@@ -132,8 +135,18 @@ class Outer:
 Piece = Dense | IndexedRows | Outer
 
 
+def _moved(values: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Asking costs far less than a call of `to` that has nothing to do."""
+    return values if values.dtype == dtype and values.device == device else values.to(device, dtype)
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float32 or better."""
+    return values if values.dtype.itemsize >= 4 else values.float()
+
+
 def summing_dtype(values: Tensor) -> torch.dtype:
-    return torch.promote_types(values.dtype, torch.float32)
+    return values.dtype if values.dtype.itemsize >= 4 else torch.float32
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:

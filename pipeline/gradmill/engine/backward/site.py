@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradmill.engine.backward.pieces import widened
 from gradmill.engine.graph.graph import Vertex
 from gradmill.engine.graph.owners import NOBODY, Owners, Regular, Shape, regular_run, tabulate, varying_axes
 
@@ -30,14 +31,15 @@ class Site:
     @property
     def cotangent(self) -> Tensor:
         """The gradient at the operation's first output, in float32 or better. It must be the only one in use."""
-        given = self.given
-        return given if given.element_size() >= 4 else given.float()
+        return widened(self.given)
 
     @property
     def given(self) -> Tensor:
         """The same in its own dtype, for a rule that leaves all rounding to sums in float32."""
         first, *others = self.cotangents
-        if first is None or first.is_complex() or first.layout != torch.strided or any(c is not None for c in others):
+        if first is None or first.is_complex() or first.layout != torch.strided:
+            raise Unsupported
+        if others and any(other is not None for other in others):
             raise Unsupported
         return first
 

@@ -192,3 +192,7 @@ def _grouped_product(node: Any, argument: int, axis: int, shape: Shape, below: S
 @_follows(["_HeadCrossEntropyBackward"])
 def _head(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
     return MIXES if argument else axis
+
+
+# These read nothing of the node, so their answers hold for as long as the shapes do.
+BY_SHAPES_ALONE = frozenset([_elementwise, _sliced, _first_axis_of_input, _first_axis, _product, _product_and_sum])

@@ -1,6 +1,6 @@
 """The part of an autograd graph that lies between the losses and the tensors of interest."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,20 +15,33 @@ from gradmill.errors import Refusal
 class Vertex:
     """One autograd node. Its `slots` are the forward operation's outputs, and its `edges` lead to the inputs."""
 
-    __slots__ = ("edges", "name", "node", "owners", "shapes", "shared", "targets")
+    __slots__ = (
+        "dtype",
+        "edges",
+        "is_python",
+        "name",
+        "node",
+        "owners",
+        "rank",
+        "shapes",
+        "shared",
+        "targets",
+        "users",
+    )
 
-    def __init__(self, node: Any, name: str, edges: "dict[int, tuple[Vertex, int]]") -> None:
+    def __init__(self, node: Any, name: str, edges: "dict[int, tuple[Vertex, int]]", rank: int) -> None:
+        slots = node._input_metadata
         self.node = node
         self.name = name
+        self.is_python = isinstance(node, BackwardCFunction)
         self.edges = edges  # argument's position -> (its vertex, its slot); only those that lead to a target
-        self.shapes: list[Shape] = [tuple(slot.shape) for slot in node._input_metadata]
+        self.rank = rank  # how many vertices come after it
+        self.users = 0  # the edges that lead here
+        self.shapes: tuple[Shape, ...] = tuple([tuple(slot.shape) for slot in slots])
+        self.dtype: torch.dtype = slots[0].dtype
         self.targets: Sequence[tuple[int, int]] = ()  # (slot, index among the graph's targets)
         self.shared = False  # an element of its cotangent may belong to several samples
         self.owners: dict[int, Owners] = {}  # by slot, unless shared
-
-    @property
-    def is_python(self) -> bool:
-        return isinstance(self.node, BackwardCFunction)
 
     def argument_shape(self, argument: int) -> Shape:
         child, slot = self.edges[argument]
@@ -53,6 +66,8 @@ class Graph:
 
         seen: dict[Any, Vertex | None] = {}
         self.vertices: list[Vertex] = []
+        self.functions: list[Vertex] = []  # those that are written in Python
+        self.structure: list[Hashable] = []  # equal for two graphs that differ only in what their nodes saved
         stack: list[tuple[Any, Any]] = [(root, None)]
         while stack:
             node, children = stack.pop()
@@ -69,10 +84,22 @@ class Graph:
             if name.endswith("Backward"):
                 _refuse_opaque(name, leads_to_target=bool(edges))
             if edges or here:
-                vertex = seen[node] = Vertex(node, name, edges)
-                vertex.targets = here or ()
-                self.vertices.append(vertex)
+                seen[node] = self._add(node, name, edges, here or ())
         self.vertices.reverse()
+
+    def _add(
+        self, node: Any, name: str, edges: dict[int, tuple[Vertex, int]], targets: Sequence[tuple[int, int]]
+    ) -> Vertex:
+        vertex = Vertex(node, name, edges, len(self.vertices))
+        vertex.targets = targets
+        self.vertices.append(vertex)
+        if vertex.is_python:
+            self.functions.append(vertex)
+        self.structure += name, vertex.shapes, *targets
+        for argument, (child, slot) in edges.items():
+            child.users += 1
+            self.structure += argument, child.rank, slot
+        return vertex
 
     def kinds(self) -> frozenset[str]:
         """The operations in use: what makes a graph new, whatever its sizes and its number of steps."""
@@ -85,7 +112,7 @@ class Graph:
 
     def epsilon(self) -> float:
         """The rounding step of the coarsest dtype in use."""
-        dtypes = {vertex.like(0)["dtype"] for vertex in self.vertices}
+        dtypes = {vertex.dtype for vertex in self.vertices}
         return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point or d.is_complex), default=0.0)
 
     def parameters_below(self, start: Vertex) -> set[int]:

@@ -63,6 +63,8 @@ class Reduction:
         return torch.stack([self._squares[index] for index in range(len(self.layout))], 1).sqrt_()
 
     def _note(self, index: int, squares: Tensor) -> None:
+        if squares.device != self.layout.device:
+            squares = squares.to(self.layout.device)
         self._squares[index] = self._squares[index] + squares if index in self._squares else squares
 
     def _take(self, index: int, piece: Piece) -> Tensor:

@@ -28,6 +28,9 @@ class SketchReduction(StackingReduction):
         for device in self._sums.keys() - {self.out.device}:
             self.out += self._sums.pop(device).to(self.out.device)
 
+    def _thin_factors(self, piece: Piece) -> tuple[Tensor, ...]:
+        return ()
+
     def _workspace(self) -> int:
         return self.out.numel()
 

@@ -13,7 +13,9 @@ from gradmill.engine.reduce import costs
 from gradmill.engine.reduce.scaling import magnitudes, rescaled
 
 # Outside these, squares lose digits in float32.
-_SMALLEST, _LARGEST = 1e-14, 1e18
+SMALLEST, LARGEST = 1e-14, 1e18
+# A longer float32 sum drifts.
+LONGEST_SUM = 8192
 # For so few numbers, float64 costs a CPU less than checking for that.
 _FEW = 1 << 12
 # A sum of Gram terms this much smaller than the terms themselves has cancelled.
@@ -56,16 +58,16 @@ def _squares_in_range(values: Tensor) -> Tensor:
 
 def _checked_squares(values: Tensor) -> Tensor:
     size = values.shape[1]
-    if size <= 8192:
+    if size <= LONGEST_SUM:
         norms = torch.linalg.vector_norm(values, dim=1).double()
-    else:  # one long float32 sum drifts
+    else:
         whole = size - size % 4096
         parts = torch.linalg.vector_norm(values[:, :whole].unflatten(1, (-1, 4096)), dim=2)
         parts = torch.cat([parts, torch.linalg.vector_norm(values[:, whole:], dim=1, keepdim=True)], 1)
         norms = torch.linalg.vector_norm(parts, dim=1, dtype=torch.float64)
     seen = norms.numpy()
-    if not _SMALLEST < seen.min() <= seen.max() < _LARGEST:
-        extreme = ~((norms > _SMALLEST) & (norms < _LARGEST))
+    if not SMALLEST < seen.min() <= seen.max() < LARGEST:
+        extreme = ~((norms > SMALLEST) & (norms < LARGEST))
         norms[extreme] = torch.linalg.vector_norm(values[extreme], dim=1, dtype=torch.float64)
     return norms.square_()
 
@@ -140,7 +142,7 @@ def _checked_gram_squares(piece: Outer, on_block: Callable[[int, Tensor], None] 
         magnitude += own
     sound = total > _CANCELLED * magnitude
     if right.dtype != torch.float64:
-        sound &= (total > _SMALLEST**2) & (total < _LARGEST**2)
+        sound &= (total > SMALLEST**2) & (total < LARGEST**2)
     if not sound.all():
         total[~sound] = formed_squares(_in_float64(piece, ~sound), costs.tile_size(right))
     return total.clamp_(min=0)

@@ -2,14 +2,18 @@
 
 from torch import Tensor
 
-from gradmill.engine.backward.pieces import summing_dtype
+from gradmill.engine.backward.pieces import summing_dtype, widened
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.owners import Regular, Shape
 from gradmill.engine.rules.registry import register_rule
 
+_ROWS = Regular(0)
+
 
 def unbroadcast(site: Site, gradient: Tensor, shape: Shape) -> Tensor:
     """Sums a tensor shaped like the cotangent down to `shape`, for each sample apart."""
+    if site.owners == _ROWS and gradient.shape == (site.count, *shape):
+        return gradient
     added = gradient.ndim - len(shape)
     axes = [axis for axis in range(gradient.ndim) if axis < added or shape[axis - added] == 1]
     return total(site.by_sample(gradient, axes))
@@ -25,8 +29,7 @@ def scaled(values: Tensor, factor: float) -> Tensor:
 
 @register_rule("ExpandBackward0", "AddBackward1")
 def expand(site: Site, argument: int) -> Tensor:
-    gradient = unbroadcast(site, site.given, site.shape(argument))
-    return gradient.to(summing_dtype(gradient))
+    return widened(unbroadcast(site, site.given, site.shape(argument)))
 
 
 @register_rule("AddBackward0")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradmill.engine.backward.pieces import summing_dtype
+from gradmill.engine.backward.pieces import widened
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.flow import BATCH_NORMS
 from gradmill.engine.rules.elementwise import total
@@ -22,10 +22,8 @@ def layer_norm(site: Site, argument: int) -> Tensor:
         raise Unsupported
     gradient = site.given
     if argument == 1:
-        mean = site.saved("result1")
-        gradient = (site.saved("input") - mean.to(summing_dtype(mean))).mul_(site.saved("result2")).mul_(gradient)
-    gradient = total(site.by_sample(gradient, range(gradient.ndim - len(site.shape(argument)))))
-    return gradient.to(summing_dtype(gradient))
+        gradient = (site.saved("input") - widened(site.saved("result1"))).mul_(site.saved("result2")).mul_(gradient)
+    return widened(total(site.by_sample(gradient, range(gradient.ndim - len(site.shape(argument))))))
 
 
 @register_rule("FusedRmsNormBackward0")

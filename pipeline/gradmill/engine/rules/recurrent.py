@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradmill.engine.backward.pieces import summing_dtype
+from gradmill.engine.backward.pieces import widened
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.owners import merge
 from gradmill.engine.rules.elementwise import total
@@ -32,4 +32,4 @@ def gru_cell(site: Site, argument: int) -> Tensor:
 
 
 def _bias(site: Site, at_gates: Tensor) -> Tensor:
-    return total(site.by_sample(at_gates)).to(summing_dtype(at_gates))
+    return widened(total(site.by_sample(at_gates)))

@@ -36,6 +36,9 @@ def carry(vertex: Vertex, slot: int, piece: Piece) -> Piece | None:
 
 def _transposed(vertex: Vertex, piece: Piece) -> Piece | None:
     shape = vertex.shapes[0]
+    is_matrix = vertex.name == "TBackward0" and 1 not in shape
+    if is_matrix and isinstance(piece, Outer) and isinstance(piece.left, Tensor) and shape == piece.shape:
+        return Outer.of(piece.right, piece.left)  # a linear layer's weight, which is most of the calls
     order = permutation(vertex.node, len(shape))
     if isinstance(piece, Dense) and piece.size == prod(shape):
         back = sorted(range(len(shape)), key=order.__getitem__)
