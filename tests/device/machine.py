@@ -68,7 +68,7 @@ class Machine:
     def launched(self, name, tensors):
         for counts, _ in self._counting:
             counts.operations[name] += 1
-            if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
+            if any(tensor.ndim and tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
                 counts.float64_elements += max(tensor.numel() for tensor in tensors)
 
     def waited(self, name):

@@ -71,7 +71,8 @@ class OnDevice(Tensor):
 def register_factories():
     """Kernels for the operations that make a tensor of the device from no other."""
     library = torch.library.Library("aten", "IMPL")
-    for name in ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m"):
+    factories = "empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m"
+    for name in (*factories, "_fused_rms_norm"):  # without a kernel of the device, torch takes that norm apart
         packet, _, overload = name.partition(".")
         op = getattr(getattr(aten, packet), overload or "default")
         library.impl(name, partial(lambda op, *args, **kwargs: _run(op, args, kwargs), op), "PrivateUse1")
