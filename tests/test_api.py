@@ -13,11 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gradmill
 from gradmill.errors import Refusal
 from tests.extraction.helpers import parts_of
 from tests.jobs.project import Project, plain_loop
+from tests.tasks import hub
 from tests.valuation.synthetic import reference
 
 
@@ -101,6 +103,17 @@ def test_a_loss_may_use_the_callers_own_name_for_the_model(tmp_path, net, sample
     task = {"kind": "custom", "loss": loss}
     run = gradmill.extract(model=net, data=TensorDataset(*samples), task=task, output=tmp_path)
     np.testing.assert_allclose(run.gradients(), by_loop(net, samples), atol=1e-6)
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_a_live_transformer_reads_text(tmp_path, with_tokenizer):
+    folder = hub.save_model(tmp_path, "gpt2", "CausalLM")["pretrained"]
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    given = {"build": model, "processor": tokenizer} if with_tokenizer else model
+    texts = pd.DataFrame({"text": ["a b c", "d e f g"]})
+    run = gradmill.extract(model=given, data=texts, task={"kind": "causal_lm"}, output=tmp_path / "run")
+    ids = [torch.tensor([hub.ids_of(text)]) for text in texts.text]
+    np.testing.assert_allclose(run.to_pandas().loss, [model(row, labels=row).loss.item() for row in ids], rtol=1e-5)
 
 
 def test_an_interrupted_call_resumes(tmp_path, net, samples):

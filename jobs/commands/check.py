@@ -52,11 +52,13 @@ def _usable_samples(source: "Source", task: "Task") -> Any:
     """A small batch whose losses are finite."""
     import torch
 
+    from gradmill.engine.batches import copied
+
     for _, batch in task.batches(source.head(_SEARCHED_ROWS)):
         usable = []
         for row in range(batch.row_count):
             with torch.no_grad():
-                if task.loss(task.model, batch.select_rows([row])).per_sample.isfinite().all():
+                if task.loss(task.model, copied(batch.select_rows([row]))).per_sample.isfinite().all():
                     usable.append(row)
             if len(usable) == _SAMPLES:
                 break

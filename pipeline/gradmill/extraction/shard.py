@@ -135,7 +135,7 @@ class ShardWork:
         self._buffers = self._allocate()
 
     def _windows(self, assignment: Assignment) -> Windows:
-        for window in self._maker.source.read(assignment.shard, self._window_rows):
+        for window in self._maker.source.read(assignment.shard, self._window_rows, self._worker.threads):
             start = 0
             while start < len(window):
                 piece = window[start : start + self._step]

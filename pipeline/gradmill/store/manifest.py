@@ -21,6 +21,7 @@ SCORES_FORMAT = "gradmill-scores"
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
+_MODEL_FINGERPRINTS = {"weights", "model code", "processor", "reference model"}
 
 
 class DamagedManifest(Refusal):
@@ -113,7 +114,7 @@ class Manifest:
 
     def other_fingerprints(self, other: Self) -> list[str]:
         """Which of the model's fingerprints differ between two runs, of those that both have."""
-        shared = self.fingerprints.keys() & other.fingerprints.keys() & {"weights", "model code", "processor"}
+        shared = self.fingerprints.keys() & other.fingerprints.keys() & _MODEL_FINGERPRINTS
         values = [manifest.fingerprints.get("weight values") for manifest in (self, other)]
         if values[0] is not None and values[0] == values[1]:  # the same weights under other names
             shared.discard("weights")

@@ -23,6 +23,8 @@ def of_model(loaded: LoadedModel, is_built: bool, renamed: Mapping[str, str]) ->
     found = {"weights": named.hexdigest()[:20], "weight values": of_weights(loaded.module)}
     if not is_built:
         found["model code"] = of_settings(loaded.module)
+    if loaded.reference is not None:
+        found["reference model"] = of_weights(loaded.reference)
     if loaded.processor is not None:
         found["processor"] = of_processor(loaded.processor)
     return found

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradmill.data.config import DataConfig
+from gradmill.data.query import query_config
 from gradmill.errors import DifferentJob, Refusal
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.extraction import Extraction
 from gradmill.stages.executor import Executor
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import MANIFEST
+from gradmill.tasks.config import data_needs
 from gradmill.uris import join
 from gradmill.valuation.config import ScoreConfig, ScoreOutput, ValuationConfig
 from gradmill.valuation.scores import Scores
@@ -49,8 +51,7 @@ class Valuation:
     def _planned_query(self) -> Extraction | None:
         if (data := self.config.query_data()) is None:
             return None
-        # The query set may lack some classes, and would then number the rest differently.
-        data = replace(data, classes=data.classes or self.train.plan.setup.facts.classes)
+        data = query_config(data, self.train.plan.setup.facts, data_needs(self.config.model, self.config.task))
         config, layout = self._extraction("query", data, []), self.train.plan.manifest.layout
         try:
             return Extraction(config, self.executor, layout).planned()

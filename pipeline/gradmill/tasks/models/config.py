@@ -18,7 +18,7 @@ class ModelConfig:
     checkpoint: str | None = None  # a state dict: .pt, .ckpt, .safetensors
     checkpoint_key: str | None = None  # which entry of the checkpoint holds the weights, if several could
     dtype: str = "float32"  # the precision of the computation: float32 | float64 | bfloat16 | float16
-    processor: str | None = None  # a tokenizer's or image processor's name or folder; by default the model's own
+    processor: Any = None  # a tokenizer or an image processor, or its name or folder; by default the model's own
     options: dict[str, Any] = field(default_factory=dict)  # for from_pretrained, for example revision or num_labels
     trust_pickle: bool = False  # let a checkpoint run the code in its pickle
     trust_remote_code: bool = False  # let a pretrained model run the code that comes with it

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -123,7 +124,14 @@ class Pretrained:
 def load_processor(config: ModelConfig, model: nn.Module) -> Any:
     """The tokenizer or image processor, or None: data that is token ids or pixels already needs neither."""
     if config.processor is None:
+        if config.build is model and (origin := getattr(model, "name_or_path", None)):  # a live transformer
+            with suppress(Refusal):
+                return _processor(origin, _processor_classes(model), config.trust_remote_code, {})
         return Pretrained(config).processor(model) if config.build is None else None
+    if not isinstance(config.processor, str):
+        if not callable(config.processor):
+            raise Refusal(f"model.processor is {config.processor!r}. Give a name or a folder.")
+        return config.processor
     options = Pretrained(config).hub_options(config.processor) if config.build is None else {}
     return _processor(config.processor, _processor_classes(model), config.trust_remote_code, options)
 
