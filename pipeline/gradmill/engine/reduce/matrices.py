@@ -1,0 +1,169 @@
+"""Each sample's gradient of a parameter as one matrix, which stays factored where that is cheaper.
+
+A matrix has a row for each entry of the parameter's first axis. A vector is a matrix of one row.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradmill.engine.backward.pieces import Dense, IndexedRows, Outer, Piece, disjoint, formed, leading, multiply
+from gradmill.engine.reduce import costs
+from gradmill.engine.reduce.reducer import Reducer, Reduction
+from gradmill.engine.reduce.squares import piece_squares, row_squares
+from gradmill.spec import Form, GradientSpec
+
+Matrices = Tensor | IndexedRows | Outer  # a tensor is [B, height, width]
+_SMALLEST_BAND = 1 << 16
+
+
+class Bases(NamedTuple):
+    """Orthonormal columns for each side of a parameter's matrix. A side with none keeps its own axes."""
+
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
+
+
+def derived_spec(width: int) -> GradientSpec:
+    """For rows that are computed from a gradient and are not one. The engine audits these by their norms."""
+    return GradientSpec(Form("derived", "", lambda weights, sketch: width, has_gradient=width > 0))
+
+
+class MatrixReduction(Reduction):
+    """Gives a subclass each parameter's matrices, on that parameter's device."""
+
+    def __init__(self, reducer: Reducer, count: int, out: Tensor | None) -> None:
+        super().__init__(reducer, count, out)
+        self._band_elements = max(_SMALLEST_BAND, self.layout.width // 32)
+
+    def expect(self, elements: int) -> None:
+        self._band_elements = max(self._band_elements, elements // 8)
+
+    def add(self, index: int, pieces: Sequence[Piece]) -> None:
+        if not self.layout[index].size:
+            return
+        device = self.layout.parameters[index].device
+        parts = disjoint([piece.to(self.layout.dtype, device) for piece in pieces])
+        matrices = _as_matrices(parts, matrix_shape(self.layout[index].shape), self._has_row_basis(index))
+        self._note(index, self._take_matrices(index, matrices).to(self.layout.device))
+
+    def _has_row_basis(self, index: int) -> bool:
+        raise NotImplementedError
+
+    def _take_matrices(self, index: int, matrices: Matrices) -> Tensor:
+        """Returns each sample's squared norm."""
+        raise NotImplementedError
+
+    def _bands(self, matrices: Matrices, squares: list[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows of all the samples' matrices at a time. Each band's squared norms are appended to `squares`."""
+        elements = min(self._band_elements, 2 * costs.tile_size(_last_factor(matrices)))
+        for start, band in _formed_bands(matrices, elements):
+            squares.append(row_squares(band.flatten(1)))
+            yield slice(start, start + band.shape[1]), band
+
+
+def summed(squares: list[Tensor]) -> Tensor:
+    return squares[0] if len(squares) == 1 else torch.stack(squares).sum(0)
+
+
+def squared_norms(matrices: Matrices) -> Tensor:
+    return piece_squares(Dense(matrices.flatten(1)) if isinstance(matrices, Tensor) else matrices)
+
+
+def single_product(matrices: Matrices) -> tuple[Tensor, Tensor] | None:
+    """The two factors, [B, height] and [B, width], if each matrix is one outer product."""
+    if isinstance(matrices, Outer) and isinstance(matrices.left, Tensor) and not matrices.plus:
+        return (matrices.left[:, 0], matrices.right[:, 0]) if matrices.right.shape[1] == 1 else None
+    return None
+
+
+def rotated(matrices: Matrices, bases: Bases) -> Matrices:
+    """`rows.T @ matrix @ columns`. Where there is a basis of rows, the left factor must be a tensor."""
+    rows, columns = bases
+    if isinstance(matrices, Tensor):
+        matrices = matrices if columns is None else matrices @ columns
+        return matrices if rows is None else rows.T @ matrices
+    if isinstance(matrices, IndexedRows):
+        return matrices if columns is None else replace(matrices, values=matrices.values @ columns)
+    if columns is not None:
+        plus = matrices.plus and replace(matrices.plus, values=matrices.plus.values @ columns)
+        matrices = replace(matrices, right=matrices.right @ columns, plus=plus)
+    if rows is not None:
+        assert isinstance(matrices.left, Tensor)
+        matrices = replace(matrices, left=matrices.left @ rows)
+    return matrices
+
+
+def rotated_back(matrix: Tensor, bases: Bases) -> Tensor:
+    matrix = matrix if bases.columns is None else matrix @ bases.columns.T
+    return matrix if bases.rows is None else bases.rows @ matrix
+
+
+def distinct_rows(lookups: IndexedRows) -> IndexedRows:
+    """The same matrices with each row listed once, and then rows of zeros. Its values can be squared."""
+    index, order = lookups.index.sort(1)
+    ranks = (index.diff(dim=1, prepend=index[:, :1]) != 0).cumsum(1)
+    places = torch.empty_like(ranks).scatter_(1, order, ranks)[..., None].expand_as(lookups.values)
+    values = lookups.values.new_zeros(lookups.values.shape).scatter_add_(1, places, lookups.values)
+    return IndexedRows(torch.zeros_like(index).scatter_(1, ranks, index), values, lookups.height)
+
+
+def _as_matrices(parts: Sequence[Piece], shape: tuple[int, int], has_row_basis: bool) -> Matrices:
+    piece = parts[0]
+    if len(parts) > 1 or isinstance(piece, Dense) or (piece.height, piece.width) != shape:
+        return formed(parts, 0, prod(shape)).unflatten(1, shape)
+    if has_row_basis:
+        piece = _with_whole_left(piece)
+    if isinstance(piece, Outer) and isinstance(piece.left, Tensor) and piece.right.shape[1] * sum(shape) >= piece.size:
+        return formed([piece], 0, piece.size).unflatten(1, shape)  # it is no larger than its factors
+    return piece
+
+
+def _with_whole_left(piece: Outer | IndexedRows) -> Outer:
+    """As a plain product of two tensors, in which a lookup is a one-hot row."""
+    if isinstance(piece, IndexedRows):
+        one_hot = piece.values.new_zeros(*piece.index.shape, piece.height).scatter_(2, piece.index[..., None], 1.0)
+        return Outer.of(one_hot, piece.values)
+    left = piece.left if isinstance(piece.left, Tensor) else torch.cat([block for _, block in piece.blocks()], 2)
+    if piece.plus is None:
+        return Outer.of(left, piece.right)
+    lookups = _with_whole_left(piece.plus)
+    assert isinstance(lookups.left, Tensor)
+    return Outer.of(torch.cat([left, lookups.left], 1), torch.cat([piece.right, lookups.right], 1))
+
+
+def _last_factor(matrices: Matrices) -> Tensor:
+    return matrices if isinstance(matrices, Tensor) else leading(matrices)
+
+
+def _formed_bands(matrices: Matrices, elements: int) -> Iterator[tuple[int, Tensor]]:
+    """Each band's first row, and its values [B, rows, width]. A band of a tensor is a view of it."""
+    like = _last_factor(matrices)
+    count, steps, width = like.shape
+    rows = max(elements // (count * width), 1)
+    if isinstance(matrices, Tensor):
+        yield from zip(range(0, steps, rows), matrices.split(rows, 1))
+        return
+    rows = max(rows, 2 * steps)  # each band reads the right factor again
+    if isinstance(matrices, IndexedRows):
+        for start in range(0, matrices.height, rows):
+            band = like.new_zeros(count, min(rows, matrices.height - start), width)
+            matrices.add_to(band, start)
+            yield start, band
+        return
+    for first, block in matrices.blocks():
+        for row in range(0, block.shape[2], rows):
+            left = block[:, :, row : row + rows]
+            band = like.new_empty(count, left.shape[2], width)
+            multiply(left, like, band)
+            if matrices.plus:
+                matrices.plus.add_to(band, first + row)
+            yield first + row, band
