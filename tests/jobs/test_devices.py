@@ -13,6 +13,9 @@ from tests.device import stand_in
 from tests.docs import ROOT
 from tests.extraction import device_jobs
 from tests.jobs.nodes import Cluster
+from tests.tasks.test_devices import as_accelerate_expects
+
+FOR_GOOD = contextlib.ExitStack()
 
 
 class OnlyOnDevices(nn.Sequential):
@@ -20,6 +23,7 @@ class OnlyOnDevices(nn.Sequential):
 
     def __setstate__(self, state):
         stand_in.install()
+        FOR_GOOD.enter_context(as_accelerate_expects())
         super().__setstate__(state)
 
     def forward(self, x):
