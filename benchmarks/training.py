@@ -16,7 +16,6 @@ from benchmarks import workloads
 from benchmarks.engine import options
 from benchmarks.measure import interleaved, peak_megabytes
 from benchmarks.workloads import Workload
-from gradmill.training.trainer import record
 
 
 class Transformer(nn.Module):
@@ -82,7 +81,7 @@ def trainer_recording(device: str, rounds: int, tokens: int, size: int = 8, step
             trainer = transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, None, data)
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.add_callback(clock)
-            with record(trainer, f"{folder}/run", id="id") if recorded else nullcontext():
+            with gradmill.record(trainer, f"{folder}/run", id="id") if recorded else nullcontext():
                 trainer.train()
         return statistics.median(later - earlier for earlier, later in pairwise(clock.ends))
 

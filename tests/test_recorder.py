@@ -77,6 +77,31 @@ def test_hooks_that_clip_see_each_samples_own_gradient(params):
     torch.testing.assert_close(recorder.backward(losses).gradient, expected)
 
 
+def test_a_first_step_that_cannot_be_checked_does_not_count_as_checked():
+    case = build(ZOO["gradient_hooks"], torch.float64)
+    recorder = Recorder(case.model, form="full", params=["first"])
+    recorder.backward(case.loss(case.model, case.batch) * torch.full((case.batch.row_count,), torch.nan))
+    losses = case.loss(case.model, case.batch) * torch.ones(case.batch.row_count)
+    expected = flat(one_hot_loop(losses, recorder.layout.parameters))
+    torch.testing.assert_close(recorder.backward(losses).gradient, expected)
+
+
+@pytest.mark.parametrize("change", ["parameter", "layer", "dtype"])
+def test_the_model_may_change_between_steps(change):
+    model, x = nn.Sequential(mlp()), torch.randn(6, 4)
+    recorder = Recorder(model, form="full")
+    recorder.backward(model(x).square().sum(1))
+    if change == "parameter":
+        model.load_state_dict(nn.Sequential(mlp()).state_dict(), assign=True)
+    elif change == "layer":
+        model[0] = mlp()
+    else:
+        model, x = model.double(), x.double()
+    losses = model(x).square().sum(1)
+    expected = flat(one_hot_loop(losses, list(model.parameters())))
+    torch.testing.assert_close(recorder.backward(losses).gradient, expected)
+
+
 def test_batch_norm_in_training_mode_gives_true_gradients_and_a_warning():
     case = build(ZOO["resnet"], torch.float64)
     losses = case.loss(case.model.train(), case.batch)

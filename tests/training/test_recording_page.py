@@ -1,13 +1,10 @@
 import pandas as pd
 
-import gradmill
-from gradmill.training.trainer import record
 from tests.docs import blocks
 
 
 def test_the_snippets_of_the_recording_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gradmill, "record", record, raising=False)
     names = {}
     for block in blocks("docs/recording.md", "python"):
         exec(block, names)

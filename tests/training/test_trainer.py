@@ -15,8 +15,7 @@ import transformers
 from accelerate.state import AcceleratorState
 from torch import nn
 
-from gradmill import Refusal
-from gradmill.training.trainer import record
+from gradmill import Refusal, record
 from tests.engine.reference import unsettled
 from tests.training.trainers import (
     SAMPLES,

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from gradmill.training.trainer import record
+from gradmill import record
 from tests.engine.reference import unsettled
 from tests.tasks.hub import SETTINGS, WORDS
 

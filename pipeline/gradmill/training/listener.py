@@ -45,6 +45,18 @@ class Listener:
         self._reducer = reducer_for(layout, spec)
         self._needs_own_pass: dict[object, bool] = {}  # by the kind of graph
         self._passes = 0
+        self._model: nn.Module | None = None
+        self._members: list[tuple[dict[str, Any], str, object]] = []  # where each layer and parameter of it was
+
+    def follow(self, model: nn.Module) -> None:
+        """Finding the parameters by name is slow beside a short step, so it waits until one may have been replaced."""
+        if model is self._model and all(owner.get(name) is member for owner, name, member in self._members):
+            self.layout.refresh()
+            return
+        self.layout.follow(model)
+        owners: list[dict[str, Any]] = [own for layer in model.modules() for own in (layer._modules, layer._parameters)]
+        self._model = model
+        self._members = [(owner, name, member) for owner in owners for name, member in owner.items()]
 
     def during(
         self,
@@ -96,6 +108,8 @@ class Listener:
             apart = forced or bool(check.failure(*_divided(self._apart(separation, losses, trained), trained)))
             if apart and not separation.entangled:
                 check.require(*_divided(self._apart(separation, losses, even), even))
+            if not check.ran:  # a number was not finite, so the next pass is checked instead
+                return True
             self._needs_own_pass[kind] = apart
         return self._needs_own_pass[kind]
 

@@ -111,7 +111,7 @@ class Recorder:
         factors = _factors(losses, shares, loss_scale)
 
         added: list[Tensor] = []
-        self.layout.follow(self._model)
+        self._listener.follow(self._model)
         norm, gradient = self._listener.during(
             lambda: added.append(self._train(objective, retain_graph)),
             separated(losses, self.layout),

@@ -130,14 +130,14 @@ class TrainerHooks:
         return result
 
     def _backward(self, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        current, accelerator, layout = self._current, self._trainer.accelerator, self._listener.layout
+        current, accelerator = self._current, self._trainer.accelerator
         if current is None:
             return original(loss, **kwargs)
         if current.batch is None or current.loss_edge is None or current.rows is not None:
             raise _unusual_step()
-        layout.follow(self._trainer.model)
+        self._listener.follow(self._trainer.model)
         losses, shares, has_target = self._own_losses(loss, current, current.batch, current.loss_edge)
-        separation = separated(losses, layout)
+        separation = separated(losses, self._listener.layout)
         if separation.entangled:
             raise Refusal(f"No sample has a loss of its own, because {separation.entangled}. {CURE}")
 
