@@ -39,7 +39,7 @@ def true_float32(cpu_only: bool = False) -> Iterator[None]:
         return
     with ExitStack() as stack:
         # Torch raises when it reads an older flag that the newer ones contradict, so both kinds are set.
-        older = []
+        older: list[tuple[Callable, Any, Any]] = []
         with suppress(RuntimeError):
             older.append((torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest"))
         if not cpu_only:

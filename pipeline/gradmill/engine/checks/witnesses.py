@@ -54,7 +54,8 @@ def _measures(column: Any, size: int, quick: bool) -> Iterator[tuple[int, Tensor
         if column.ndim > 1 and quick and column.is_floating_point():
             # Whichever axis is padded, a row's last entry is padding, or else its first.
             for end in (-1, 0) if column.ndim > 2 else (-1,):
-                yield _SURE, column[(slice(None), *[end] * (column.ndim - 1))].logical_not()
+                corner: Any = (slice(None), *[end] * (column.ndim - 1))
+                yield _SURE, column[corner].logical_not()
         elif column.ndim > 1:
             yield from _padding(column)
         elif not (column.is_floating_point() or column.is_complex()):
@@ -86,7 +87,7 @@ def _lines(column: Tensor) -> Tensor:
     """For each sample, one line of entries along each of its axes, since any axis may be the padded one."""
     if column.ndim == 2:
         return column if column.shape[1] <= _MOST_POSITIONS else column[:, -_MOST_POSITIONS:]
-    corner = (slice(None), slice(-_MOST_POSITIONS, None), *[0] * (column.ndim - 2))
+    corner: Any = (slice(None), slice(-_MOST_POSITIONS, None), *[0] * (column.ndim - 2))
     return torch.cat([column.movedim(axis, 1)[corner] for axis in range(column.ndim - 1, 0, -1)], 1)
 
 
