@@ -21,10 +21,11 @@ def kernel(name):
     return note
 
 
+@kernel("bmm.dtype")
 @kernel("bmm.dtype_out")
-def product_in_a_wider_dtype(left, right, out_dtype, *, out):
-    assert left.dtype == right.dtype and out.dtype == out_dtype
-    return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
+def product_in_a_wider_dtype(left, right, out_dtype, *, out=None):
+    assert left.dtype == right.dtype and out_dtype == torch.float32
+    return torch.bmm(left.float(), right.float(), out=out)
 
 
 def _biased(gates, bias):

@@ -14,11 +14,10 @@ from tests.engine.zoo import ZOO, Net, ScaledProduct
 
 MODELS = ZOO | {"gpt2": REQUIRED["gpt2"], "fused_head": lambda: language_case(True)}
 # The stand-in has no sparse tensors and no compiler, and a parameter loses its hooks when it moves there.
-for name in ("embedding_with_padding_index", "sparse_input", "compiled", "gradient_hooks"):
-    del MODELS[name]
+LEFT_OUT = "sparse", "embedding_with_padding_index", "compiled", "gradient_hooks"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(LEFT_OUT)])
 @stand_in.in_own_process
 def test_sketches_norms_and_full_gradients_match_a_plain_loop(name):
     case = build(MODELS[name], torch.float32, "sim:0")

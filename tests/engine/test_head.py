@@ -38,15 +38,15 @@ def test_losses_and_plain_gradients_equal_those_of_whole_logits(options, dtype):
     )
 
 
-def language_case(tied):
+def language_case(tied, width=8, cap=9.0):
     def loss(model, batch):
         # One sample alone is the reference, and takes the plain route.
         function = plain if len(batch["ids"]) == 1 else head_cross_entropy
         labels = batch["ids"].roll(1, 1).masked_fill(~batch["counted"], -100)
-        tokens = function(model.embed(batch["ids"]).tanh(), model.head.weight, model.head.bias, labels, 0.7, 9.0)
+        tokens = function(model.embed(batch["ids"]).tanh(), model.head.weight, model.head.bias, labels, 0.7, cap)
         return tokens.sum(1) / batch["counted"].sum(1)
 
-    model = Net(None, embed=nn.Embedding(WORDS, 8), head=nn.Linear(8, WORDS))
+    model = Net(None, embed=nn.Embedding(WORDS, width), head=nn.Linear(width, WORDS))
     if tied:
         model.head.weight = model.embed.weight
     counted = torch.arange(7) >= torch.tensor([0, 3, 6, 1])[:, None]
@@ -59,6 +59,14 @@ def language_case(tied):
 def test_its_rule_matches_a_plain_loop(dtype, tolerance, tied, path, monkeypatch):
     monkeypatch.setattr(costs, "forming", lambda _: float("inf") if path == "convolving" else -1e30)
     assert_exact(build(lambda: language_case(tied), dtype), tolerance)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_short_batch_keeps_its_exponentials_and_is_as_exact(tied, monkeypatch):
+    monkeypatch.setattr(head._Head, "residuals", lambda *_: pytest.fail("the logits were computed again"))
+    case = build(lambda: language_case(tied, width=12, cap=None), torch.float64)
+    case.engine_only = True  # `grad` checks a row by the head's plain backward pass
+    assert_exact(case, 1e-9)
 
 
 def test_the_logits_never_exist_whole():

@@ -419,6 +419,38 @@ def sparse_input():
     return classifier(Net(lambda m, x: m.head(x.relu().to_sparse()), head=nn.Linear(4, 3)), 4, slow=True)
 
 
+def graph_network(mix, nodes):
+    """Edge weights and a table of nodes are learned. With few nodes, each edge belongs to one sample."""
+    edges = torch.tensor([[0, 1, 2, 3, 3, 4, 4], [1, 0, 3, 2, 4, 0, 0]])
+
+    def run(m, chosen):
+        adjacency = torch.sparse_coo_tensor(edges.to(chosen.device), m.weights, (5, 5), check_invariants=True)
+        return torch.sparse.mm(mix(adjacency), m.table)[chosen]
+
+    model = Net(run, weights=torch.rand(7), table=torch.randn(5, 3))
+    return Case(model, cross_entropy, {"nodes": torch.tensor(nodes), "y": torch.randint(3, (len(nodes),))}, slow=True)
+
+
+ZOO["sparse_graph"] = lambda: graph_network(lambda a: a, [0, 3, 4])
+ZOO["sparse_graph_with_a_node_twice"] = lambda: graph_network(lambda a: a, [0, 3, 3, 2])
+ZOO["sparse_graph_attention"] = lambda: graph_network(lambda a: torch.sparse.softmax(a, 1), [0, 3, 4])
+ZOO["sparse_graph_of_two_hops"] = lambda: graph_network(lambda a: torch.sparse.mm(a, a), [3, 3, 1])
+
+
+@case
+def cell_in_a_long_loop():
+    """More steps than the engine keeps apart."""
+
+    def run(m, ids):
+        state = None
+        for step in ids.unbind(1):
+            state = m.cell(m.embed(step), state)
+        return state
+
+    model = Net(run, embed=nn.Embedding(5, 2), cell=nn.RNNCell(2, 3))
+    return Case(model, cross_entropy, {"steps": torch.randint(5, (2, 70)), "y": torch.randint(3, (2,))})
+
+
 @case
 def empty_parameter():
     run = lambda m, x: m.head(x) + x[:, :0] @ m.nothing  # noqa: E731

@@ -1,7 +1,7 @@
-"""A language model's head and its cross-entropy as one operation, so that the logits never exist whole."""
+"""A language model's head and its cross-entropy as one operation, which takes the logits a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,9 @@ def _apply(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float, cap: float | None
 ) -> Tensor:
     slopes = torch.is_grad_enabled() and hidden.requires_grad
+    watched = torch.is_grad_enabled() and weight.requires_grad
     with torch.autocast(hidden.device.type, enabled=False):
-        return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes)
+        return _HeadCrossEntropy.apply(hidden.to(weight.dtype), weight, bias, labels, scale, cap, slopes, watched)
 
 
 def _exp_(values: Tensor) -> Tensor:
@@ -55,6 +56,7 @@ class _Head:
     bias: Tensor | None
     scale: float
     cap: float | None
+    kept: list[Tensor] | None = None  # for each block, its exponentials and then the peak that they are relative to
 
     def blocks(self, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """For each block of the vocabulary: its logits, and the column of each label with whether it lies within."""
@@ -93,6 +95,8 @@ class _Head:
             higher = torch.maximum(peak, logits.amax(1, keepdim=True))
             fade, peak = (peak - higher).exp_(), higher
             terms = _exp_(logits.sub_(peak))
+            if self.kept is not None:
+                self.kept += terms, peak
             others = others * fade + terms.sum(1, keepdim=True)
             if slopes:
                 terms = terms if slope is None else terms.mul_(slope)
@@ -119,6 +123,20 @@ class _Head:
             yield words.start, terms if slope is None else terms.mul_(slope)
 
 
+def _kept_residuals(
+    kept: Sequence[Tensor], tokens: Tensor, labels: Tensor, totals: Tensor
+) -> Iterator[tuple[int, Tensor]]:
+    """`_Head.residuals` for some of the forward pass's tokens, from what it kept."""
+    start, unused = 0, (totals == torch.inf).nonzero()[:, 0]
+    for terms, peak in zip(kept[::2], kept[1::2]):
+        terms = terms.index_select(0, tokens).mul_((peak[tokens] - totals[:, None]).exp_())
+        terms[unused] = 0  # padding repeats a token of another sample, which may hold a NaN
+        inside = ((labels >= start) & (labels < start + terms.shape[1])).nonzero()[:, 0]
+        terms[inside, labels[inside] - start] = -1
+        yield start, terms
+        start += terms.shape[1]
+
+
 class _HeadCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -130,31 +148,36 @@ class _HeadCrossEntropy(torch.autograd.Function):
         scale: float,
         cap: float | None,
         slopes: bool,
+        watched: bool,
     ) -> Tensor:
         if labels.is_cpu:
             counted = (labels.flatten() != IGNORED).nonzero()[:, 0]
         else:
             counted = torch.arange(labels.numel(), device=labels.device)
         rows, targets = hidden.flatten(0, -2)[counted], labels.flatten()[counted].long()
-        losses, totals, pulled = _Head(weight, bias, scale, cap).forward(rows, targets, slopes)
-        ctx.save_for_backward(weight, bias, counted, pulled, -torch.expm1(-losses), rows, targets, totals)
+        # A CPU reads the exponentials again faster than it computes them. They may take twice the weight's room.
+        keep = watched and rows.is_cpu and not cap and len(rows) <= 2 * weight.shape[1]
+        head = _Head(weight, bias, scale, cap, [] if keep else None)
+        losses, totals, pulled = head.forward(rows, targets, slopes)
+        missed = -torch.expm1(-losses)
+        ctx.save_for_backward(weight, bias, counted, pulled, missed, rows, targets, totals, *head.kept or ())
         ctx.scale, ctx.cap = scale, cap
         return losses.new_zeros(labels.numel()).index_copy_(0, counted, losses).view(labels.shape)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        weight, bias, counted, pulled, missed, rows, *tokens = ctx.saved_tensors
+        weight, bias, counted, pulled, missed, rows, targets, totals, *_ = ctx.saved_tensors
         factors = cotangent.flatten()[counted, None]
         at_hidden = pulled.new_zeros(cotangent.numel(), pulled.shape[1]).index_copy_(0, counted, pulled * factors)
         at_weight = at_bias = None
         if any(_awaited(child) for child, _ in ctx.next_functions[1:]):
             at_weight, at_bias = pulled.new_empty(weight.shape), pulled.new_empty(len(weight))
             factors = factors * missed[:, None] * ctx.scale
-            for start, terms in _Head(weight, bias, ctx.scale, ctx.cap).residuals(rows, *tokens):
+            for start, terms in _Head(weight, bias, ctx.scale, ctx.cap).residuals(rows, targets, totals):
                 words = slice(start, start + terms.shape[1])
                 at_weight[words], at_bias[words] = terms.T @ (rows * factors), terms.T @ factors[:, 0]
-        return at_hidden.view(*cotangent.shape, -1), at_weight, None if bias is None else at_bias, *[None] * 4
+        return at_hidden.view(*cotangent.shape, -1), at_weight, None if bias is None else at_bias, *[None] * 5
 
 
 def _awaited(node: Any) -> bool:
@@ -169,22 +192,30 @@ def _awaited(node: Any) -> bool:
 def _head_rule(site: Site, argument: int) -> Piece:
     if argument == 0:
         raise Unsupported
-    weight, bias, counted, _, missed, *tokens = site.saved("tensors")
+    weight, bias, counted, _, missed, rows, targets, totals, *kept = site.saved("tensors")
     factors = site.cotangent.flatten()[counted] * missed * site.node.scale
-    shape = site.cotangent.shape
-    if not counted.is_cpu:
-        columns = [site.by_sample(x.unflatten(0, shape), range(len(shape))) for x in (factors, *tokens)]
-    else:
-        owners = site.row_owners(range(len(shape)))[counted].masked_fill(factors == 0, NOBODY)
-        columns = [group(x, owners, site.count) for x in (factors, *tokens)]
-    factors, rows, targets, totals = columns
+    columns = factors, rows, targets, totals, torch.arange(len(counted), device=counted.device)
+    factors, rows, targets, totals, tokens = _by_sample(site, counted, columns)
     totals = totals.masked_fill(factors == 0, torch.inf)  # so that padding gives zeros, and no overflow
-    head = _Head(weight, bias, site.node.scale, site.node.cap)
 
     def blocks() -> Iterator[tuple[int, Tensor]]:
-        for start, terms in head.residuals(*(x.flatten(0, 1) for x in (rows, targets, totals))):
+        if kept and len(counted):
+            residuals = _kept_residuals(kept, tokens.flatten(), targets.flatten(), totals.flatten())
+        else:
+            head = _Head(weight, bias, site.node.scale, site.node.cap)
+            residuals = head.residuals(rows.flatten(0, 1), targets.flatten(), totals.flatten())
+        for start, terms in residuals:
             yield start, terms.unflatten(0, factors.shape)
 
     right = factors[..., None] * (rows if argument == 1 else 1)
     on_tensor_cores = argument == 1 and rows.dtype == torch.bfloat16 and not rows.is_cpu
     return Outer(blocks, right.bfloat16() if on_tensor_cores else right, len(weight))
+
+
+def _by_sample(site: Site, counted: Tensor, columns: Sequence[Tensor]) -> list[Tensor]:
+    """Columns with a row for each counted token, as [samples, tokens, ...]. A CPU drops those whose first is zero."""
+    shape = site.cotangent.shape
+    if not counted.is_cpu:
+        return [site.by_sample(column.unflatten(0, shape), range(len(shape))) for column in columns]
+    owners = site.row_owners(range(len(shape)))[counted].masked_fill(columns[0] == 0, NOBODY)
+    return [group(column, owners, site.count) for column in columns]

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import GraphExecGroup
 from gradmill.engine import head
 from gradmill.engine.backward import fallback
 from gradmill.engine.backward.calls import contexts_preserved
+from gradmill.engine.backward.collecting import collect
 from gradmill.engine.backward.pieces import Dense, Piece, formed
 from gradmill.engine.backward.site import Site, Unsupported
 from gradmill.engine.graph.graph import Vertex
@@ -96,7 +97,7 @@ class Pass:
             for argument in arguments:
                 child, slot = source.edges[argument]
                 if pieces := found.pop(argument, None):
-                    _collect(self._inbox.setdefault(child, {}).setdefault(slot, []), pieces)
+                    collect(self._inbox.setdefault(child, {}).setdefault(slot, []), pieces)
                 heard = self._heard[child] = self._heard.get(child, 0) + 1
                 if heard == child.users:
                     arrived = self._inbox.pop(child, {})
@@ -189,19 +190,6 @@ def _as_pieces(answer: Tensor | Piece | list[Piece], site: Site, argument: int) 
             f"It must return {[site.count, *shape]}: one gradient for each sample."
         )
     return [Dense(answer if answer.ndim == 2 else answer.reshape(site.count, prod(shape)))]
-
-
-def _collect(held: list[Piece], pieces: list[Piece]) -> None:
-    for piece in pieces:
-        last = held[-1] if held else None
-        if (
-            isinstance(last, Dense)
-            and isinstance(piece, Dense)
-            and (last.offset, last.size) == (piece.offset, piece.size)
-        ):
-            held[-1] = Dense(last.values + piece.values.to(last.values.device), last.offset)
-        else:
-            held.append(piece)
 
 
 def _hooked(target: Tensor, gradient: Tensor) -> Tensor:

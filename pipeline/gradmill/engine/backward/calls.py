@@ -14,6 +14,8 @@ from gradmill.engine.graph.graph import Vertex
 from gradmill.errors import Refusal
 
 T = TypeVar("T")
+# Cotangents are kept dense, which other nodes of sparse tensors accept.
+_WANT_SPARSE = frozenset(["SparseSoftmaxBackward0", "SparseLogSoftmaxBackward0", "SparseSparseMatmulBackward0"])
 
 
 def call(vertex: Vertex, cotangents: Sequence[Tensor | None], arguments: Iterable[int]) -> dict[int, Tensor]:
@@ -31,6 +33,8 @@ def call(vertex: Vertex, cotangents: Sequence[Tensor | None], arguments: Iterabl
             outputs: tuple[Any, ...] = tuple(
                 None if child is None else next(needed) for child, _ in node.next_functions
             )
+        elif vertex.name in _WANT_SPARSE:
+            outputs = _as_tuple(node(*[x if x is None else x.to_sparse() for x in cotangents]))
         else:
             outputs = _as_tuple(node(*cotangents))
     return {k: _fitted(outputs[k], *vertex.edges[k]) for k in arguments if outputs[k] is not None}

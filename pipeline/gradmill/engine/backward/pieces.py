@@ -3,7 +3,7 @@
 Every piece covers a contiguous range of the tensor's flattened elements, so reshaping the tensor leaves it as it is.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -154,8 +154,10 @@ def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
     _, steps, height = left.shape
     if steps == 1:
         torch.mul(left.mT.to(out.dtype), right, out=out)
-    elif left.dtype != out.dtype:
+    elif left.dtype != out.dtype and out.is_contiguous() and out.storage_offset() % 8 == 0:
         torch.bmm(left.mT, right, out.dtype, out=out)
+    elif left.dtype != out.dtype:  # the fast kernels write only to aligned rows
+        out.copy_(torch.bmm(left.mT, right, out.dtype))
     elif out.is_cpu and steps <= 16 and height % _STRIP == 0 and height * right.shape[2] > 1 << 19:
         # BLAS clears its output before adding to it. In strips, the second visit finds it in the cache.
         for rows, columns, matrix in zip(left.mT.contiguous(), right.contiguous(), out):
@@ -194,7 +196,7 @@ def disjoint(pieces: Sequence[Piece]) -> Sequence[Piece]:
         return pieces
     groups: list[list[Piece]] = []
     end = 0
-    for piece in sorted(pieces, key=lambda piece: piece.offset):
+    for piece in sorted(fewer(pieces), key=lambda piece: piece.offset):
         if not groups or piece.offset >= end:
             groups.append([])
         groups[-1].append(piece)
@@ -203,20 +205,39 @@ def disjoint(pieces: Sequence[Piece]) -> Sequence[Piece]:
 
 
 def _joined(group: list[Piece]) -> Piece:
-    outers = [piece for piece in group if isinstance(piece, Outer)]
-    lookups = [piece for piece in group if isinstance(piece, IndexedRows)]
-    factored: list[Outer | IndexedRows] = [*outers, *lookups]
-    lefts = [piece.left for piece in outers if isinstance(piece.left, Tensor)]
-    alike = len(factored) == len(group) and len({(p.offset, p.height, p.width) for p in factored}) == 1
-    if not alike or (len(outers) > 1 and len(lefts) < len(outers)):
-        offset = group[0].offset
-        return Dense(formed(group, offset, max(p.offset + p.size for p in group) - offset), offset)
-    rows = None
-    if lookups:
-        index, values = torch.cat([p.index for p in lookups], 1), torch.cat([p.values for p in lookups], 1)
-        rows = replace(lookups[0], index=index, values=values)
-        if not outers:
-            return rows
-    if len(outers) == 1:
-        return replace(outers[0], plus=rows)
-    return replace(outers[0], left=torch.cat(lefts, 1), right=torch.cat([p.right for p in outers], 1), plus=rows)
+    """Overlapping pieces of different kinds are formed, except for an embedding that is tied to a layer."""
+    layer, rows = sorted(group, key=lambda piece: isinstance(piece, IndexedRows))[-2:]
+    if len(group) == 2 and isinstance(layer, Outer) and isinstance(rows, IndexedRows) and not layer.plus:
+        is_same_matrix = (layer.offset, layer.height, layer.width) == (rows.offset, rows.height, rows.width)
+        if is_same_matrix:
+            return replace(layer, plus=rows)
+    offset = group[0].offset
+    return Dense(formed(group, offset, max(piece.offset + piece.size for piece in group) - offset), offset)
+
+
+def _kind(piece: Piece) -> Hashable:
+    """Equal for pieces that can be joined into one."""
+    if isinstance(piece, Outer) and (piece.plus or not isinstance(piece.left, Tensor)):
+        return id(piece)
+    values = leading(piece)
+    return type(piece), piece.offset, piece.size, values.shape[-1], values.dtype, values.device
+
+
+def fewer(pieces: Sequence[Piece]) -> list[Piece]:
+    """The same sum, with pieces of one kind joined."""
+    kinds: dict[Hashable, list[Piece]] = {}
+    for piece in pieces:
+        kinds.setdefault(_kind(piece), []).append(piece)
+    return [alike[0] if len(alike) == 1 else _concatenated(alike) for alike in kinds.values()]
+
+
+def _concatenated(alike: list[Piece]) -> Piece:
+    def along_steps(field: str) -> Tensor:
+        return torch.cat([getattr(piece, field) for piece in alike], 1)
+
+    first = alike[0]
+    if isinstance(first, Outer):
+        return replace(first, left=along_steps("left"), right=along_steps("right"))
+    if isinstance(first, IndexedRows):
+        return replace(first, index=along_steps("index"), values=along_steps("values"))
+    return Dense(sum([leading(piece) for piece in alike[1:]], first.values), first.offset)

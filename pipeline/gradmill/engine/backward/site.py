@@ -22,7 +22,7 @@ class Site:
     def __init__(self, vertex: Vertex, cotangents: Sequence[Tensor | None], count: int, alone: bool) -> None:
         self.vertex = vertex
         self.node = vertex.node  # for a Python function, its `ctx`
-        self.cotangents = cotangents
+        self.cotangents = [x if x is None or x.layout == torch.strided else x.to_dense() for x in cotangents]
         self.count = count  # samples in the batch
         self.alone = alone  # each row should be that of the sample run alone, not of its loss within this batch
         self.owners: Owners = vertex.owners.get(0, NOBODY)  # of the cotangent's elements
@@ -37,7 +37,7 @@ class Site:
     def given(self) -> Tensor:
         """The same in its own dtype, for a rule that leaves all rounding to sums in float32."""
         first, *others = self.cotangents
-        if first is None or first.is_complex() or first.layout != torch.strided:
+        if first is None or first.is_complex():
             raise Unsupported
         if others and any(other is not None for other in others):
             raise Unsupported
