@@ -21,6 +21,7 @@ SCORES_FORMAT = "gradmill-scores"
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
+_MODEL_FINGERPRINTS = {"weights", "model code", "processor", "reference model"}
 
 
 class DamagedManifest(Refusal):
@@ -69,6 +70,9 @@ class Manifest:
     mean_gradient_norm: float | None = None
     slow_parameters: dict[str, str] = field(default_factory=dict)
     unused_parameters: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # about the model, for whoever reads the results
+    responses: dict[str, list[float]] = field(default_factory=dict)  # a built model's outputs on made-up inputs
+    device_faults: dict[str, list[Any]] = field(default_factory=dict)  # the search for a sample that stopped the run
     retries: int = 0
     out_of_memory_events: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: {"read": 0.0, "compute": 0.0, "write": 0.0})
@@ -110,7 +114,7 @@ class Manifest:
 
     def other_fingerprints(self, other: Self) -> list[str]:
         """Which of the model's fingerprints differ between two runs, of those that both have."""
-        shared = self.fingerprints.keys() & other.fingerprints.keys() & {"weights", "model code", "processor"}
+        shared = self.fingerprints.keys() & other.fingerprints.keys() & _MODEL_FINGERPRINTS
         values = [manifest.fingerprints.get("weight values") for manifest in (self, other)]
         if values[0] is not None and values[0] == values[1]:  # the same weights under other names
             shared.discard("weights")

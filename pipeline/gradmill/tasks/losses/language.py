@@ -15,7 +15,7 @@ from gradmill.spec import IGNORED
 from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS
 from gradmill.tasks.losses.built_in import mean_of_tokens
 from gradmill.tasks.losses.forward import call_on_tokens, logits_of, widened
-from gradmill.tasks.models.pretrained import is_transformer
+from gradmill.tasks.models.inspection import is_transformer
 
 
 @dataclass
@@ -34,12 +34,13 @@ class Head:
 
     @property
     def bias(self) -> Tensor | None:
-        if self.offset is None or self.linear.bias is None:
-            return self.linear.bias if self.offset is None else self.offset
-        return self.linear.bias + self.offset
+        if self.offset is None:
+            return self.linear.bias
+        offset = self.offset.to(self.linear.weight.device)
+        return offset if self.linear.bias is None else self.linear.bias + offset
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = widened(F.linear(hidden, self.linear.weight, self.bias)) * self.scale
+        logits = widened(F.linear(hidden.to(self.linear.weight.device), self.linear.weight, self.bias)) * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
@@ -53,17 +54,23 @@ class LanguageLoss:
         self.head: Head | None = None
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Losses:
-        labels = _labels(model, batch)
-        if self.head is None:
-            logits = _aligned(logits_of(call_on_tokens(model, batch)), labels, model)
-            tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
-        else:
-            head = self.head.of(model)
-            hidden = _aligned(_input_of(head.linear, model, batch), labels, model)
-            tokens = head_cross_entropy(hidden, head.linear.weight, head.bias, labels, head.scale, head.cap)
-        losses = mean_of_tokens(tokens, labels != IGNORED)
+        tokens, logits = self.token_losses(model, batch)
+        losses = mean_of_tokens(tokens, _labels(model, batch) != IGNORED)
         losses.output = logits if self.with_output else None
         return losses
+
+    def token_losses(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Each token's loss, and the logits if they were made. A spread model may end on another device."""
+        labels, logits = _labels(model, batch), None
+        if self.head is None:
+            logits = _aligned(logits_of(call_on_tokens(model, batch)), labels, model)
+            tokens = F.cross_entropy(logits.flatten(0, 1), labels.flatten().to(logits.device), reduction="none")
+        else:
+            head = self.head.of(model)
+            weight = head.linear.weight
+            hidden = _aligned(_input_of(head.linear, model, batch), labels, model).to(weight.device)
+            tokens = head_cross_entropy(hidden, weight, head.bias, labels.to(weight.device), head.scale, head.cap)
+        return tokens.view_as(labels).to(labels.device), logits
 
     def find_head(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         """Feeds the last layer large random states, and keeps a formula only if it gives the model's own logits."""
@@ -85,7 +92,7 @@ class LanguageLoss:
             return
         if fed[0].ndim == 3 and len(fed[0]) != 1:
             return  # sequence first
-        own = own.flatten(0, -2).log_softmax(-1)
+        own = own.flatten(0, -2).log_softmax(-1).to(linear.weight.device)
         tolerance = max(4 * torch.finfo(linear.weight.dtype).eps, 1e-6) * float(own.abs().max())
         errors = [
             (float((head.logits(fed[0]).flatten(0, -2).log_softmax(-1) - own).abs().max()), index, head)
