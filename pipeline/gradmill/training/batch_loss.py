@@ -33,7 +33,7 @@ _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Mean", "Sum", "View"
 
 
 @dataclass
-class Batch:
+class MicroBatch:
     inputs: dict[str, Any]
     count: int
     items: Tensor | int | None  # the Trainer's `num_items_in_batch`: the labels of the whole optimizer step
@@ -55,14 +55,14 @@ class Batch:
             labels = labels[:, 1:]
         return (labels != IGNORED).sum(1)
 
-    def row(self, row: int, items: Tensor) -> "Batch":
+    def row(self, row: int, items: Tensor) -> "MicroBatch":
         def of(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {name: of(item) for name, item in value.items()}
             has_rows = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim)
             return value[row : row + 1] if has_rows and len(value) == self.count else value
 
-        return Batch(of(self.inputs), 1, None if self.items is None else items, self.shifts_labels)
+        return MicroBatch(of(self.inputs), 1, None if self.items is None else items, self.shifts_labels)
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-def totals_of(loss: Tensor, calls: dict[Any, Call], batch: Batch) -> list[Total]:
+def totals_of(loss: Tensor, calls: dict[Any, Call], batch: MicroBatch) -> list[Total]:
     """The totals that the loss is a weighted sum of."""
     if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
         raise Refusal(f"The Trainer's loss is not one number with a graph. {CURE}")
@@ -137,7 +137,7 @@ def _linear_inputs(node: Any, slot: int) -> list[tuple[Any, int]]:
     return inputs
 
 
-def _total(node: Any, call: Call, batch: Batch) -> Total:
+def _total(node: Any, call: Call, batch: MicroBatch) -> Total:
     count = batch.count
     terms = _terms(node, call)
     if count > 1 and (not terms.ndim or len(terms) % count):

@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from gradmill.engine.checks.comparison import tolerance
 from gradmill.engine.state import true_float32
 from gradmill.errors import GradmillError, Refusal, is_resource_error
-from gradmill.training.batch_loss import CURE, Batch, Total, Watcher, slopes, totals_of
+from gradmill.training.batch_loss import CURE, MicroBatch, Total, Watcher, slopes, totals_of
 
 _NO_MEAN = "is not a mean over the batch's samples or labels"
 
@@ -52,12 +52,12 @@ class Split:
         return torch.where(self.counts != 0, self.weights / self.counts, 0)
 
 
-class Trial:
+class LossTrial:
     def __init__(self, trainer: Any, compute_loss: Callable[..., Tensor]) -> None:
         self._trainer, self._compute_loss = trainer, compute_loss
         self._multipliers: dict[object, int] = {}  # by the kind of loss
 
-    def multiplier(self, batch: Batch, totals: Sequence[Total], split: Split, epsilon: Callable[[], float]) -> int:
+    def multiplier(self, batch: MicroBatch, totals: Sequence[Total], split: Split, epsilon: Callable[[], float]) -> int:
         """What the Trainer multiplied the loss by to undo DDP's mean. Refuses a loss that the split does not explain.
 
         `epsilon` gives the rounding step of the coarsest dtype in the model.
@@ -71,7 +71,7 @@ class Trial:
                 self._multipliers[kind] = self._run(batch, rows, totals, split, tolerance(epsilon()))
         return self._multipliers[kind]
 
-    def _run(self, batch: Batch, rows: list[int], totals: Sequence[Total], split: Split, rounding: float) -> int:
+    def _run(self, batch: MicroBatch, rows: list[int], totals: Sequence[Total], split: Split, rounding: float) -> int:
         _, together, _ = self._evaluate(batch)
         _require(len(together) == len(totals), "has other parts in training than in eval mode")
         sums = torch.stack([total.sums.detach() for total in together])
@@ -98,7 +98,7 @@ class Trial:
         _require(_close(found / multiplier, expected, loss_rounding), _NO_MEAN)
         return multiplier
 
-    def _evaluate(self, batch: Batch) -> tuple[Tensor, list[Total], list[Tensor]]:
+    def _evaluate(self, batch: MicroBatch) -> tuple[Tensor, list[Total], list[Tensor]]:
         """Outside DDP's wrapper, and keeping no activations: only the last few nodes of the graph will run."""
         trainer = self._trainer
         try:
@@ -137,7 +137,7 @@ class Trial:
             yield
 
 
-def _kind(batch: Batch, totals: Sequence[Total], split: Split) -> object:
+def _kind(batch: MicroBatch, totals: Sequence[Total], split: Split) -> object:
     """What a trial's result holds for. A loss that picks tokens, or divides by another number than theirs, can pass on
     samples of equal lengths, so its kind must change when a batch would show it up."""
     width = 0 if batch.labels is None else batch.labels.shape[1]

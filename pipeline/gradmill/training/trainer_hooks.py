@@ -16,9 +16,9 @@ from gradmill.engine.functional import separated
 from gradmill.engine.graph.graph import Graph
 from gradmill.errors import Refusal
 from gradmill.store.steps import Ids
-from gradmill.training.batch_loss import CURE, Batch, Watcher, slopes, totals_of
+from gradmill.training.batch_loss import CURE, MicroBatch, Watcher, slopes, totals_of
 from gradmill.training.listener import Listener, can_divide_by
-from gradmill.training.own_losses import Split, Trial
+from gradmill.training.own_losses import LossTrial, Split
 from gradmill.training.sample_ids import add_ids, pop_ids
 from gradmill.training.shared_recording import BatchRows, SharedRecording
 
@@ -29,7 +29,7 @@ class _InProgress:
 
     ids: Ids
     watcher: Watcher
-    batch: Batch | None = None
+    batch: MicroBatch | None = None
     loss_edge: GradientEdge | None = None  # of what `compute_loss` returned
     rows: BatchRows | None = None
 
@@ -37,7 +37,7 @@ class _InProgress:
 class TrainerHooks:
     def __init__(self, trainer: Any, listener: Listener, recording: SharedRecording, id_column: str | None) -> None:
         self._trainer, self._listener, self._recording, self._id_column = trainer, listener, recording, id_column
-        self._trial = Trial(trainer, trainer.compute_loss)
+        self._trial = LossTrial(trainer, trainer.compute_loss)
         self._current: _InProgress | None = None
         self._step_rows: list[BatchRows] = []  # of the optimizer step so far
         self._last_step: int | None = None
@@ -121,7 +121,7 @@ class TrainerHooks:
                 "one sequence. Use a collator that pads."
             )
         items = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
-        current.batch = Batch(dict(inputs), count, items, getattr(self._trainer, "_loss_shifts_labels", False))
+        current.batch = MicroBatch(dict(inputs), count, items, getattr(self._trainer, "_loss_shifts_labels", False))
         with current.watcher:
             result = original(model, inputs, *args, **kwargs)
         loss = result[0] if isinstance(result, tuple) else result
@@ -159,7 +159,7 @@ class TrainerHooks:
         )
 
     def _own_losses(
-        self, loss: Tensor, current: _InProgress, batch: Batch, loss_edge: GradientEdge
+        self, loss: Tensor, current: _InProgress, batch: MicroBatch, loss_edge: GradientEdge
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's own loss; its share in `loss`, by each of the totals; and whether it has a target."""
         totals = totals_of(loss, current.watcher.calls, batch)
