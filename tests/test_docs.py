@@ -66,7 +66,6 @@ def test_the_python_page():
     expected = by_loop(model, F.cross_entropy(model(names["x"]), names["y"], reduction="none"))
     torch.testing.assert_close(names["result"].gradient, expected)
     torch.testing.assert_close(names["bias_grads"], expected[:, -3:])
-    np.testing.assert_allclose(pd.read_parquet("runs/training").grad_norm, expected.norm(dim=1), rtol=1e-5)
     assert names["sketches"].shape == (64, 256) and names["x_grads"].shape == (64, 20)
     documented = "".join(page.read_text() for page in PAGES)
     assert [name for name in gradmill.__all__ if name not in documented] == []

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from gradmill.engine.backends import eager as eager
-from gradmill.engine.backends import true_float32 as true_float32
 
 _STANDARD_ATTRIBUTES = frozenset(vars(nn.Module()))
 _DICTS = (dict, OrderedDict, defaultdict)

@@ -74,9 +74,9 @@ def start_in(path: Location, new: Manifest, overwrite: bool, resume: bool) -> St
 
 
 def _unwrapped(layout: Sequence[Parameter]) -> list[object]:
-    """Names and shapes, less the `module.` of DataParallel and DDP, which release 0.1 stored with the names."""
+    """Names and shapes, less the words of wrappers such as DDP, which release 0.1 stored with the names."""
 
     def plain(name: str) -> list[str]:
-        return [word for word in name.split(".") if word != "module"]
+        return [word for word in name.split(".") if word not in ("module", "_checkpoint_wrapped_module")]
 
     return [(entry.shape, [plain(name) for name in (entry.name, *entry.aliases)]) for entry in layout]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from gradmill.engine.backends import true_float32
 from gradmill.engine.checks.comparison import tolerance
-from gradmill.engine.state import true_float32
 from gradmill.errors import GradmillError, Refusal, is_resource_error
 from gradmill.training.batch_loss import CURE, MicroBatch, Total, Watcher, slopes, totals_of
 
