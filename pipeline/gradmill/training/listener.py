@@ -110,8 +110,6 @@ class Listener:
                 check.require(*_divided(self._apart(separation, losses, even), even))
             if not check.ran:  # a number was not finite, so the next pass is checked instead
                 return True
-            if not check.ran:  # a NaN kept it from running, so the next pass is checked instead
-                return apart
             self._needs_own_pass[kind] = apart
         return self._needs_own_pass[kind]
 
