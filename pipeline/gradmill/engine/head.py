@@ -16,7 +16,7 @@ from gradmill.engine.rules.registry import register_rule
 from gradmill.errors import Refusal
 from gradmill.spec import IGNORED
 
-_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26  # logits at a time
+_CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 26  # logits at a time
 
 
 def head_cross_entropy(

@@ -115,9 +115,11 @@ class Outer:
     def spaced_tiles(self, elements: int, pitch: int) -> Iterator[tuple[slice, int, Tensor]]:
         """Tiles as (samples, first row, [samples, rows * pitch]), with each row padded by zeros to `pitch` numbers."""
         count, width, most_rows = len(self.right), self.width, max(elements // pitch, 1)
-        space = self.right.new_empty(min(most_rows, count * self.height), pitch, dtype=summing_dtype(self.right))
+        space = self.right.new_empty(min(most_rows, count * self.height), width, dtype=summing_dtype(self.right))
+        # Matrix products are far slower into rows that are not aligned, so the rows are spaced by a copy.
+        spaced = space.new_empty(len(space), pitch) if pitch > width else space
         if pitch > width:
-            space[:, width:].zero_()
+            spaced[:, width:].zero_()
         for start, left in self.blocks():
             rows = min(left.shape[2], most_rows if most_rows < 64 else most_rows - most_rows % 64)
             step = most_rows // rows
@@ -125,11 +127,14 @@ class Outer:
                 samples = slice(first, first + step)
                 for row in range(0, left.shape[2], rows):
                     part = left[samples, :, row : row + rows]
-                    tile = space[: len(part) * part.shape[2]].view(len(part), -1, pitch)
-                    multiply(part, self.right[samples], tile[..., :width])
+                    used = len(part) * part.shape[2]
+                    tile = space[:used].view(len(part), -1, width)
+                    multiply(part, self.right[samples], tile)
                     if self.plus:
-                        self.plus.add_to(tile[..., :width], start + row, samples)
-                    yield samples, start + row, tile.flatten(1)
+                        self.plus.add_to(tile, start + row, samples)
+                    if pitch > width:
+                        spaced[:used, :width].copy_(space[:used])
+                    yield samples, start + row, spaced[:used].view(len(part), -1)
 
 
 Piece = Dense | IndexedRows | Outer
@@ -154,7 +159,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
     _, steps, height = left.shape
     if steps == 1:
         torch.mul(left.mT.to(out.dtype), right, out=out)
-    elif left.dtype != out.dtype and out.is_contiguous() and out.storage_offset() % 8 == 0:
+    elif left.dtype != out.dtype and out.is_contiguous() and out.storage_offset() == 0:
         torch.bmm(left.mT, right, out.dtype, out=out)
     elif left.dtype != out.dtype:  # the fast kernels write only to aligned rows
         out.copy_(torch.bmm(left.mT, right, out.dtype))

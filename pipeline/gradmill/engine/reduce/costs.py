@@ -24,8 +24,8 @@ def forming(piece: Outer) -> float:
 
 
 def folding(piece: Outer) -> float:
-    """Sketching the matrix, once it is formed. What the tensor cores wrote must first be copied, to space its rows."""
-    return piece.size * trip(piece.right) * (3 if piece.right.element_size() == 2 else 1)
+    """Sketching the matrix, once it is formed: a copy that spaces its rows, and a sum."""
+    return 3 * piece.size * trip(piece.right)
 
 
 def gram(piece: Outer) -> float:

@@ -66,7 +66,7 @@ class Folding:
         _wrap(self.sums, unwrapped.scatter_add_(1, places.flatten(1), values.flatten(1)), 0)
 
     def add_by_forming(self, piece: Outer) -> Tensor:
-        """Returns the squared norms. The signs go on the factors, so a tile is written once and then only read."""
+        """Returns the squared norms. The signs go on the factors, along with their scales."""
         piece, units = rescaled(piece, self.row_signs, self.column_signs)
         sums = self.sums if units is None else torch.zeros_like(self.sums)
 
