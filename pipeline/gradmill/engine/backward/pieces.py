@@ -225,7 +225,7 @@ def _kind(piece: Piece) -> Hashable:
     if isinstance(piece, Outer) and (piece.plus or not isinstance(piece.left, Tensor)):
         return id(piece)
     values = leading(piece)
-    return type(piece), piece.offset, piece.size, values.shape[-1], values.dtype, values.device
+    return type(piece).__name__, piece.offset, piece.size, values.shape[-1], values.dtype, values.device
 
 
 def fewer(pieces: Sequence[Piece]) -> list[Piece]:
