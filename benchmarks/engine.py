@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,7 @@ CLASSIFIERS = {
 }
 PEERS = ("loop", "vmap", "Opacus", "bergson")
 PLAIN, NORMS, EVERY_PARAMETER = "plain batch step", "gradmill, norms", engine_on_gpu.EVERY_PARAMETER
+GPU_SECONDS = 150  # after which nothing more starts on a GPU
 
 
 def entrants(work: Workload) -> dict[str, Callable[[], Contender]]:
@@ -140,7 +142,11 @@ def main() -> int:
     on_gpu, on_cpu = [engine_on_gpu.NAME, *CLASSIFIERS], [*CLASSIFIERS, *workloads.LANGUAGE_MODELS]
     chosen = options(__doc__, [*on_cpu, engine_on_gpu.NAME], on_gpu if torch.cuda.is_available() else on_cpu)
     failures: list[str] = []
+    start = time.monotonic()
     for name in chosen.only:
+        if chosen.device != "cpu" and time.monotonic() - start > GPU_SECONDS:
+            print(f"{name} is left out for lack of time. Run it with --only {name}.")
+            continue
         with reported(name, failures):
             measure(name, chosen, failures)
     if failures:

@@ -1,15 +1,18 @@
 """What must hold on any accelerator. The stand-in and the CUDA tests both run these."""
 
+import random
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import gradmill
-from gradmill.engine.backward.pieces import Dense, Outer
+from gradmill.engine.backward.pieces import Dense, IndexedRows, Outer
 from gradmill.engine.layout import Layout
 from gradmill.engine.reduce import costs
 from gradmill.engine.reduce.reducer import reducer_for
+from gradmill.spec import GradientSpec
 from tests.engine.reference import sketched
 
 PATHS = {"gram": float("inf"), "forming": -1e30}
@@ -41,6 +44,43 @@ def assert_hard_factors_are_reduced_exactly(device, path, dtype):
             full = torch.cat([column.flatten(1) for column in expected], 1)
             rows = full if form == "full" else sketched(layout, expected, gradmill.Sketch())
             assert ((reduction.out.cpu() - rows).norm(dim=1) <= tolerance[:, 0] * norms.norm(dim=1)).all(), form
+
+
+def assert_random_pieces_are_reduced_exactly(device, seed):
+    """Parameters of one shape get the same random mix of pieces, which overlap, leave gaps and fit no row."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    height, width, count = chance.randint(2, 9), chance.randint(2, 9), 3
+    layout = Layout([([f"w{i}"], torch.zeros(height, width, device=device)) for i in range(3)])
+    expected = torch.zeros(len(layout), count, height * width, dtype=torch.float64)
+    pieces = [[] for _ in layout]
+    for _ in range(chance.randint(1, 3)):
+        kind, steps = chance.choice([Dense, Outer, Outer, IndexedRows]), chance.randint(1, 4)
+        columns = chance.choice([width, width, chance.randint(1, width)])
+        rows = chance.choice([height, chance.randint(1, height)])
+        offset = chance.choice([0, (height - rows) * width, chance.randint(0, height * width - rows * columns)])
+        for total, own in zip(expected, pieces):
+            index, right = torch.randint(rows, (count, steps)), torch.randn(count, steps, columns)
+            left = F.one_hot(index, rows).float() if kind is IndexedRows else torch.randn(count, steps, rows)
+            values = (left.double().mT @ right.double()).flatten(1)
+            total[:, offset : offset + rows * columns] += values
+            made = Dense(values, offset), Outer.of(left, right, offset), IndexedRows(index, right, rows, offset)
+            own.append(next(piece for piece in made if isinstance(piece, kind)).to(torch.float32, torch.device(device)))
+
+    sketch, path, tile = (
+        gradmill.Sketch(chance.choice([1, 5, 16, 100])),
+        chance.choice([*PATHS]),
+        chance.randint(1, 300),
+    )
+    answers = {"sketch": sketched(layout, expected, sketch), "full": expected.transpose(0, 1).flatten(1)}
+    for form, rows in answers.items():
+        reduction = reducer_for(layout, GradientSpec.of(form, sketch if form == "sketch" else None)).start(count)
+        reduction.expect(1 << 20)
+        with patch.object(costs, "forming", lambda _: PATHS[path]), patch.object(costs, "tile_size", lambda _: tile):
+            for index, own in enumerate(pieces):
+                reduction.add(index, own)
+            torch.testing.assert_close(reduction.finish().cpu(), expected.norm(dim=2).T, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(reduction.out.cpu().double(), rows, rtol=1e-5, atol=2e-5)
 
 
 def assert_half_precision_loses_only_its_own_rounding(device, dtype):

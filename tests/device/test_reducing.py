@@ -11,6 +11,13 @@ def test_hard_factors_are_reduced_exactly(path, dtype):
     checks.assert_hard_factors_are_reduced_exactly("sim:0", path, dtype)
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@stand_in.in_own_process
+def test_random_pieces_are_reduced_exactly(device):
+    for seed in range(40):
+        checks.assert_random_pieces_are_reduced_exactly(device, seed)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @stand_in.in_own_process
 def test_half_precision_goes_to_the_tensor_cores_and_loses_only_its_own_rounding(dtype):

@@ -68,7 +68,7 @@ def test_memory_can_run_out_in_a_backward_pass():
 def test_launches_waits_and_float64_are_counted():
     x = torch.ones(3, 4, device="sim:0")
     with stand_in.counting() as counts:
-        x.T.exp().sum(dtype=torch.float64).item()
+        x.T.exp().sum(0, dtype=torch.float64)[0].item()
         x[x > 0]
     assert (counts.launches, counts.waits, counts.float64_elements) == (4, 2, 12)
 

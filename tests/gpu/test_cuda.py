@@ -54,6 +54,11 @@ def test_hard_factors_are_reduced_exactly(path, dtype):
     checks.assert_hard_factors_are_reduced_exactly("cuda", path, dtype)
 
 
+def test_random_pieces_are_reduced_exactly():
+    for seed in range(40):
+        checks.assert_random_pieces_are_reduced_exactly("cuda", seed)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_loses_only_its_own_rounding(dtype):
     checks.assert_half_precision_loses_only_its_own_rounding("cuda", dtype)

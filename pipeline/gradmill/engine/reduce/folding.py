@@ -33,9 +33,10 @@ class Folding:
 
     def finish(self) -> None:
         if self.sums is not self._out:
-            places = (torch.arange(self.dim) - torch.tensor(self._shifts)[:, None, None]) % self.dim
             sums = self.sums.unflatten(0, (len(self._shifts), -1))
-            self._out += sums.gather(2, places.to(sums.device, non_blocking=True).expand_as(sums)).sum(0)
+            shifts = torch.tensor(self._shifts, device="cpu").to(sums.device, non_blocking=True)
+            places = (torch.arange(self.dim, device=sums.device) - shifts[:, None, None]) % self.dim
+            self._out += sums.gather(2, places.expand_as(sums)).sum(0)
 
     def fits(self, piece: Outer | IndexedRows) -> bool:
         """Whether the piece's rows are those of the matrix as which the sketch sees its parameter."""
