@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradmill.engine import batches
 from gradmill.engine.assembly import Assembly
-from gradmill.engine.checks.audit import Auditor, Claim
+from gradmill.engine.checks.audit import Auditor, ClaimedRows
 from gradmill.engine.checks.habits import study
 from gradmill.engine.checks.schedule import AuditSchedule, Extent
 from gradmill.engine.checks.witnesses import signs_of_padding
@@ -134,7 +134,9 @@ class Engine:
             samples = self._read(batch)
             if rows:
                 self._study(samples, rows[0])
-            if failure := self._auditor.failure(Claim(samples, rows, result.loss, result.param_norms, result.gradient)):
+            if failure := self._auditor.failure(
+                ClaimedRows(samples, rows, result.loss, result.param_norms, result.gradient)
+            ):
                 raise AuditFailed(failure)
 
     def _study(self, samples: Samples, row: int) -> None:
@@ -196,7 +198,7 @@ class Engine:
         if not usable.all():
             return self._without_bad_losses(chosen, usable, rows)
         sound = range(count) if finite.all() else _where(range(count), finite)
-        self._check(chunk, Claim(part, sound, chunk.loss, chunk.param_norms, chunk.gradient), padding)
+        self._check(chunk, ClaimedRows(part, sound, chunk.loss, chunk.param_norms, chunk.gradient), padding)
         self._note(chunk)
         rows.store(chosen, chunk)
         self._chunker.succeeded(elements, chunk.held_bytes + rows.staged_bytes(count), self.layout.device)
@@ -217,7 +219,7 @@ class Engine:
             return []
         return [suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]]
 
-    def _check(self, chunk: Chunk, claim: Claim, padding: Sequence[Tensor]) -> None:
+    def _check(self, chunk: Chunk, claim: ClaimedRows, padding: Sequence[Tensor]) -> None:
         size, kind = claim.samples.size, (chunk.kinds, len(chunk.missing), chunk.epsilon)
         self._auditor.epsilon, self._auditor.most_rows = chunk.epsilon, size
         extent = Extent.of(len(claim.rows), padding)

@@ -20,7 +20,7 @@ _SWAPPED = 8  # samples in the batch whose neighbours are swapped
 _NOISE_MARGIN = 4  # an error within this multiple of simulated rounding is rounding
 
 
-class Claim(NamedTuple):
+class ClaimedRows(NamedTuple):
     """What the engine computed for a batch."""
 
     samples: Samples
@@ -40,7 +40,7 @@ class Auditor:
         self._usual_rounding = 0.0  # what most samples were shown to differ by through rounding alone
         self._random = random.Random(0)
 
-    def failure(self, claim: Claim, thorough: bool = False) -> str | None:
+    def failure(self, claim: ClaimedRows, thorough: bool = False) -> str | None:
         """What is wrong with the rows, judged by a few of them. The model is prepared."""
         if not claim.rows:
             return None
@@ -81,17 +81,17 @@ class Auditor:
         self._usual_rounding = max(self._usual_rounding, min(typical, coarse / 2))
         return None
 
-    def _may_mix(self, claim: Claim, longest: Sequence[int]) -> bool:
+    def _may_mix(self, claim: ClaimedRows, longest: Sequence[int]) -> bool:
         """Half precision's tolerance would hide a dependence of several percent."""
         rows = list(dict.fromkeys([*longest, *claim.rows[:_SWAPPED]]))[:_SWAPPED]
         return self.epsilon > HALF and len(rows) > 1 and neighbours_matter(self.forward, claim.samples, rows)
 
-    def _like_a_chunk(self, claim: Claim, needed: Sequence[int]) -> list[int]:
+    def _like_a_chunk(self, claim: ClaimedRows, needed: Sequence[int]) -> list[int]:
         """As much of the batch as a chunk held, in its order."""
         return sorted({*needed, *claim.rows[: max(self.most_rows, 3)]})
 
     def _within_noise(
-        self, claim: Claim, doubted: dict[int, float], found: dict[int, Difference], typical: float, coarse: float
+        self, claim: ClaimedRows, doubted: dict[int, float], found: dict[int, Difference], typical: float, coarse: float
     ) -> bool:
         """For a model that cannot run in a wider type."""
         for row, floor in doubted.items():
