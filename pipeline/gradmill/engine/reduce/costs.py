@@ -24,8 +24,8 @@ def forming(piece: Outer) -> float:
 
 
 def folding(piece: Outer) -> float:
-    """Sketching the matrix, once it is formed."""
-    return piece.size * trip(piece.right)
+    """Sketching the matrix, once it is formed: a copy that spaces its rows, and a sum."""
+    return 3 * piece.size * trip(piece.right)
 
 
 def gram(piece: Outer) -> float:
