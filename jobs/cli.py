@@ -15,6 +15,7 @@ from .commands import COMMANDS
 _COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, (_, summary) in COMMANDS.items())
 USAGE = f"""\
 usage: gradmill COMMAND [CONFIG] [key=value ...] [--multirun] [--cfg job]
+       gradmill select SCORES --keep 10% --to FILE
        gradmill status RUN [--json]
        gradmill verify RUN [--json]
 
@@ -25,7 +26,7 @@ commands:
 
 CONFIG is a YAML file, or the name of a packaged one; with none, the digits example runs.
 Exit codes: 0 done; 1 failed or interrupted, and the same command resumes; 2 refused before any work;
-75 another run holds the output folder."""
+3 finished, and an expectation failed; 75 another run holds the output folder."""
 
 
 class _AboveTheBar(logging.Handler):

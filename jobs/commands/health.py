@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradmill.errors import GradmillError
-from gradmill.store import health
+from gradmill.valuation import health
 
 from . import COMMANDS
 
@@ -22,7 +22,7 @@ def verify(argv: list[str]) -> None:
 def _show(command: str, inspect: Callable[[str], Any], argv: list[str]) -> Any:
     """Prints and returns what `inspect` finds in the run that the command line names."""
     parser = argparse.ArgumentParser(prog=f"gradmill {command}", description=COMMANDS[command][1])
-    parser.add_argument("run", nargs="?", default="runs/digits", help="a run's folder or URI; by default the example's")
+    parser.add_argument("run", nargs="?", default="runs/digits", help="a folder or URI that a command wrote")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     options = parser.parse_args(argv)
     found = inspect(options.run)

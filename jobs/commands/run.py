@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from gradmill.config import EitherJob, ExtractJob, ScoreJob, ValueJob
+from gradmill.extraction.expectations import require_met
 from gradmill.stages.executor import Executor, InProcess
 
 from ..configuration.launch import launch
@@ -16,7 +17,8 @@ def extract(argv: list[str]) -> None:
     def steps(job: ExtractJob, executor: Executor) -> None:
         from gradmill.extraction.extraction import Extraction
 
-        print(Extraction(job, executor).produce())
+        print(extraction := Extraction(job, executor).produce())
+        require_met(extraction.folder, job.expect.unscored("rows", extraction.plan.manifest.statuses))
 
     launch("extract", ExtractJob, _with_executor(steps), argv, example="digits")
 
@@ -25,13 +27,15 @@ def plan(argv: list[str]) -> None:
     def steps(job: EitherJob, executor: Executor) -> None:
         from gradmill.extraction.extraction import Extraction
         from gradmill.extraction.summary import describe_plan
-        from gradmill.valuation.valuation import Valuation
+        from gradmill.valuation.job import ValuationJob
 
-        planned = Valuation(job, executor).extractions if job.is_valuation else [Extraction(job, executor).planned()]
-        for extraction in planned:
+        valuation = ValuationJob(job, executor).valuation if job.is_valuation else None
+        for extraction in valuation.extractions if valuation else [Extraction(job, executor).planned()]:
             print(describe_plan(extraction.plan), flush=True)
             extraction.plan.check_room()
             print(*extraction.estimate(), sep="\n", flush=True)
+        for line in valuation.describe_scoring() if valuation else ():
+            print(line)
 
     launch("plan", EitherJob, _with_executor(steps), argv, example="digits")
 
@@ -47,11 +51,20 @@ def score(argv: list[str]) -> None:
 
 def value(argv: list[str]) -> None:
     def steps(job: ValueJob, executor: Executor) -> None:
-        from gradmill.valuation.valuation import Valuation
+        from gradmill.valuation.job import ValuationJob
 
-        print(Valuation(job, executor).produce(show=print).summary())
+        print(ValuationJob(job, executor).value(show=print).summary())
 
     launch("value", ValueJob, _with_executor(steps), argv, example="digits_value")
+
+
+def evaluate(argv: list[str]) -> None:
+    def steps(job: ValueJob, executor: Executor) -> None:
+        from gradmill.valuation.job import ValuationJob
+
+        print(ValuationJob(job, executor).evaluate(show=print))
+
+    launch("evaluate", ValueJob, _with_executor(steps), argv, example="digits_value")
 
 
 def _with_executor(steps: Callable[[Any, Executor], None]) -> Callable[[Any], None]:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gradmill.api import evaluate as evaluate
     from gradmill.api import extract as extract
     from gradmill.api import score as score
+    from gradmill.api import select as select
     from gradmill.api import value as value
     from gradmill.engine.engine import Engine as Engine
     from gradmill.engine.functional import grad as grad
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from gradmill.engine.results import Losses as Losses
     from gradmill.engine.results import Result as Result
     from gradmill.engine.rules.registry import register_rule as register_rule
+    from gradmill.errors import ExpectationFailed as ExpectationFailed
     from gradmill.errors import Refusal as Refusal
     from gradmill.spec import Sketch as Sketch
     from gradmill.store.reader import open_run as open_run
@@ -26,11 +29,13 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `gradmill --help` and reading a run do not wait for torch.
 _HOMES = {
     "Engine": "engine.engine",
+    "ExpectationFailed": "errors",
     "Losses": "engine.results",
     "Recorder": "training.recorder",
     "Refusal": "errors",
     "Result": "engine.results",
     "Sketch": "spec",
+    "evaluate": "api",
     "extract": "api",
     "grad": "engine.functional",
     "head_cross_entropy": "engine.head",
@@ -40,6 +45,7 @@ _HOMES = {
     "record": "training.trainer",
     "register_rule": "engine.rules.registry",
     "score": "api",
+    "select": "api",
     "value": "api",
 }
 __all__ = list(_HOMES)

@@ -14,6 +14,7 @@ from torch import nn
 
 from gradmill.config import ExtractJob, ValueJob
 from gradmill.errors import Refusal
+from gradmill.extraction.expectations import require_met
 from gradmill.extraction.extraction import Extraction
 from gradmill.settings import updated
 from gradmill.stages.config import ClusterConfig
@@ -23,9 +24,12 @@ from gradmill.tasks.models.borrowing import borrowed
 from gradmill.tasks.models.loading import dtype_of
 from gradmill.uris import Location
 from gradmill.valuation.config import ScoreConfig
+from gradmill.valuation.decisions.config import SelectConfig
+from gradmill.valuation.decisions.evaluation import Evaluation
+from gradmill.valuation.decisions.selection import SelectedRows, select_from
+from gradmill.valuation.job import ValuationJob
 from gradmill.valuation.scores import Scores
 from gradmill.valuation.scoring import Scoring
-from gradmill.valuation.valuation import Valuation
 
 Device = str | torch.device | None
 
@@ -39,13 +43,26 @@ def extract(config: Location | None = None, *, device: Device = None, **sections
     """
     with _running(ExtractJob, config, sections, device) as (job, executor):
         Extraction(job, executor).produce()
-        return Run(job.output.path)
+        run = Run(job.output.path)
+        require_met(run.folder, job.expect.unscored("rows", run.manifest.statuses))
+        return run
 
 
 def value(config: Location | None = None, *, device: Device = None, **sections: Any) -> Scores:
-    """Does what `gradmill value` does. It takes what `extract` takes, and the sections `query` and `score`."""
+    """Does what `gradmill value` does. It takes what `extract` takes, and `query`, `score` and `select`."""
     with _running(ValueJob, config, sections, device) as (job, executor):
-        return Valuation(job, executor).produce()
+        return ValuationJob(job, executor).value()
+
+
+def evaluate(config: Location | None = None, *, device: Device = None, **sections: Any) -> Evaluation:
+    """Does what `gradmill evaluate` does. It takes what `value` takes, and the section `evaluate`."""
+    with _running(ValueJob, config, sections, device) as (job, executor):
+        return ValuationJob(job, executor).evaluate()
+
+
+def select(scores: Location, *, data: Location | None = None, **options: Any) -> SelectedRows:
+    """Does what `gradmill select` does. `options` are the keys of the section `select`, such as to, by and keep."""
+    return select_from(scores, updated(SelectConfig(), options), None if data is None else os.fspath(data))
 
 
 def score(
@@ -76,7 +93,10 @@ def _running(
         stack.enter_context(torch.inference_mode(False))
         job = updated(kind(), given)
         if file is not None:
-            job = updated(stack.enter_context(_jobs().job_in(file, kind, given)), given)
+            job = stack.enter_context(_jobs().job_in(file, kind, given))
+            if "query" in given:  # it is a plain dict, which would otherwise lose the file's other keys
+                given["query"] = job.query | given["query"]
+            job = updated(job, given)
         job.validate()
         model = job.model.build
         for module in (model, job.task.criterion, job.task.loss):

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from gradmill.errors import Refusal
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.expectations import ExpectConfig
 from gradmill.stages.config import ClusterConfig
 from gradmill.valuation.config import ScoreConfig, ValuationConfig
 
@@ -18,7 +20,14 @@ class _OnCluster:
 
 @dataclass
 class ExtractJob(_OnCluster, ExtractionConfig):
-    pass
+    expect: ExpectConfig = field(default_factory=ExpectConfig)
+
+    def validate(self) -> None:
+        super().validate()
+        for key, is_set in (("output.history", self.output.history), ("model.fit_head", self.model.fit_head)):
+            if is_set:
+                raise Refusal(f"{key} belongs to `gradmill value`. Run that, or take the key out.")
+        self.expect.validate(has_history=False)
 
 
 @dataclass
@@ -37,7 +46,8 @@ class EitherJob(ValueJob):
 
     @property
     def is_valuation(self) -> bool:
-        return bool(self.query) or self.score != ValuationConfig().score
+        asked = self.query or self.output.history or self.model.fit_head or self.select.is_set
+        return bool(asked) or self.score != ValuationConfig().score
 
     def validate(self) -> None:
         (ValuationConfig if self.is_valuation else ExtractionConfig).validate(self)

@@ -57,6 +57,12 @@ class RunLocked(GradmillError, RuntimeError):
     exit_code = 75
 
 
+class ExpectationFailed(GradmillError):
+    """The job is finished, and its result is not what the config's `expect` section allows."""
+
+    exit_code = 3
+
+
 class AuditFailed(RunFailed):
     """A sample's gradient differs from that of plain autograd by more than rounding."""
 

@@ -8,6 +8,8 @@ from gradmill.errors import Refusal, suggest
 
 IGNORED = -100  # the label of a token or a row that does not count towards the loss
 EXTRAS = ("output", "param_norms", "input_gradient", "token_loss", "token_gradient")  # the optional columns
+CLASS_PREDICTION, TOKEN_COUNT = "class_prediction", "token_count"
+SUMMARIES = {CLASS_PREDICTION: 3, TOKEN_COUNT: 1}  # optional columns that a job's task makes, and their widths
 
 
 @dataclass(frozen=True)

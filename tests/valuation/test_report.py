@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
+import gradmill
 from gradmill.api import score
 from gradmill.data.config import DataConfig
 from gradmill.data.sources import open_source
@@ -25,6 +26,7 @@ from gradmill.valuation.charts import Histogram
 from gradmill.valuation.previews import Picture, preview
 from tests.extraction.helpers import extract_in_process
 from tests.valuation.synthetic import random_gradients, write_run
+from tests.valuation.weekly import project, samples, save_weights, write  # noqa: F401
 
 MARKUP = '</blockquote><script>document.title="x"</script><img src="x.png"> & "quotes" &lt; שלום'
 # The report allows no script, so a page around it reads what the browser made of it.
@@ -36,6 +38,7 @@ PROBE = """<meta charset="utf-8"><iframe src="report.html" width="WIDTH" height=
     headings: texts('h2'), readings: texts('h2 + p'), notices: texts('.notice'),
     suspects: texts('#label-errors figcaption span:last-child'), quotes: texts('#label-errors blockquote'),
     extremes: texts('#extremes figcaption span:last-child'), layers: texts('#layers td'),
+    pairs: texts('.pairs figcaption span:last-child'),
     neighbors: texts('.query figcaption span:last-child'),
     images: all('img').map((image) => image.naturalWidth),
     bars: all('svg').map((chart) => [...chart.querySelectorAll('rect')].filter((bar) => bar.getBBox().height)
@@ -129,6 +132,19 @@ def test_users_text_stays_text_on_a_phone(tmp_path):
     assert page["suspects"] == [f"id {id}" for id in ids]
     assert "Value by <a>" in page["headings"]
     assert page["layers"][0] == "<link>"
+
+
+def test_suggestions_duplicates_and_changes(project):  # noqa: F811
+    job = {"output": {"history": 2}, "score": {"duplicates": True, "duplicate_cosine": 0.9999}}
+    gradmill.value("my.yaml", **job)
+    write("train/2.jsonl", [samples(1)[0] | {"id": "twin"}, samples(100, 12)[1] | {"id": "leak"}])
+    save_weights(1.5)
+    found = gradmill.value("my.yaml", **job)
+    page = browse(project / "runs/my/versions/00002/scores", width=380)
+    assert {"Since version 1", "Near-duplicates", "Leaks into the query set"} < set(page["headings"])
+    assert page["pairs"] == ["id twin", "id w1-0", "id leak", "id w100-1"]
+    wrong = found.values().query("label != predicted").sort_values("loss", ascending=False)
+    assert len(wrong) and page["suspects"][: len(wrong)] == [f"id {id}" for id in wrong.sample_id]
 
 
 def test_a_manifests_code_is_not_run_and_missing_data_is_only_a_notice(tmp_path):

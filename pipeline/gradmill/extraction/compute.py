@@ -16,10 +16,13 @@ from gradmill.engine.results import Result
 from gradmill.errors import GradmillError, SampleTooLarge, is_resource_error
 from gradmill.extraction.faults import is_device_fault, suspecting
 from gradmill.extraction.setup import Setup
+from gradmill.spec import SUMMARIES
 from gradmill.stages.worker import Worker
 from gradmill.status import Status
 from gradmill.store.rows import OutputRows
 from gradmill.targets import explain
+from gradmill.tasks.batching.batch import TARGET
+from gradmill.tasks.summaries import summary_of
 from gradmill.tasks.task import Encoded
 from gradmill.uris import redact
 
@@ -38,7 +41,10 @@ class RowMaker:
         model = self.task.model
         reducer = reducer_for(Layout.select(model, spec.params, spec.exclude, spec.last), spec)
         dtype = getattr(torch, self._dtype)
-        self.engine = Engine(model, self._loss, reducer=reducer, extra=self._extra, dtype=dtype, memory=memory)
+        # A summary passes through the engine in front of the model's output, so it follows its row wherever that goes.
+        self._summary = next((name for name in self._extra if name in SUMMARIES), None)
+        extra = list(dict.fromkeys("output" if name in SUMMARIES else name for name in self._extra))
+        self.engine = Engine(model, self._loss, reducer=reducer, extra=extra, dtype=dtype, memory=memory)
 
     def buffer(self, rows: int) -> torch.Tensor:
         """Room for gradients. A GPU copies into pinned memory without waiting."""
@@ -57,7 +63,7 @@ class RowMaker:
                 for rows, result in self._isolated(window, indices, batch, buffer):
                     loss[rows], norm[rows] = result.loss.numpy(force=True), result.norm.numpy(force=True)
                     for name, cells in extra.items():
-                        for row, cell in zip(rows, _on_host(result.extra[name])):
+                        for row, cell in zip(rows, _on_host(self._cells(result, name))):
                             cells[row] = cell
                     for at in (at for at, status in enumerate(result.status) if status != Status.OK):
                         window.reject(rows[at], Status(result.status[at]), result.error[at] or "")
@@ -85,7 +91,20 @@ class RowMaker:
 
     def _loss(self, model: torch.nn.Module, batch: Any) -> Any:
         self._worker.progress(0)  # each chunk shows that the worker is alive, however long its batch takes
-        return self.task.loss(model, batch)
+        losses = self.task.loss(model, batch)
+        if self._summary is not None:
+            columns = [summary_of(self._summary, losses, batch.get(TARGET))]
+            if "output" in self._extra and losses.output is not None:
+                columns.append(losses.output.detach().reshape(len(columns[0]), -1).to(columns[0].device))
+            losses.output = torch.cat(columns, dim=1)
+        return losses
+
+    def _cells(self, result: Result, name: str) -> list[torch.Tensor | None]:
+        if self._summary is None or name not in (self._summary, "output"):
+            return result.extra[name]
+        width = SUMMARIES[self._summary]
+        span = slice(width) if name == self._summary else slice(width, None)
+        return [None if cell is None else cell[span] for cell in result.extra["output"]]
 
     def _isolated(
         self, window: InputRows, rows: list[int], batch: Any, buffer: torch.Tensor

@@ -5,9 +5,9 @@ from typing import Any
 
 from gradmill.data.config import DataConfig
 from gradmill.errors import Refusal
-from gradmill.spec import GradientSpec, Sketch, form_named
+from gradmill.spec import CLASS_PREDICTION, TOKEN_COUNT, GradientSpec, Sketch, form_named
 from gradmill.store.config import OWN_COLUMNS, OutputConfig
-from gradmill.tasks.config import ModelConfig, TaskConfig
+from gradmill.tasks.config import LANGUAGE_KINDS, ModelConfig, TaskConfig
 
 
 @dataclass
@@ -61,6 +61,9 @@ class ExtractionConfig:
                 "output.extra=[token_gradient] would store a full gradient for every token. "
                 "Set gradient.form=sketch or gradient.form=norm."
             )
+        for name, kinds in ((CLASS_PREDICTION, ("classification",)), (TOKEN_COUNT, LANGUAGE_KINDS)):
+            if name in self.output.extra and self.task.kind not in kinds:
+                raise Refusal(f"output.extra=[{name}] is for task.kind={' or '.join(kinds)}, not {self.task.kind}.")
         own = {name.lower() for name in (*OWN_COLUMNS, *self.output.extra)}  # Spark and DuckDB ignore letter case
         if clashes := [name for name in self.data.keep if name.lower() in own]:
             raise Refusal(

@@ -22,6 +22,8 @@ _INCIDENTAL = {
         "processor",
         "trust_pickle",
         "trust_remote_code",
+        "head_classes",
+        "head_file",
     ),
     "data": ("path", "on_change", "classes"),
     "task": (),

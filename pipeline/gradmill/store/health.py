@@ -88,7 +88,7 @@ class Verification:
             return f"{self.path}: every part matches the manifest (parts: {self.parts:,}, rows: {self.rows:,}){state}."
         lines = [f"  {name} {problem}" for name, problem in list(self.problems.items())[:_MOST_SHOWN]]
         more = [f"  and {len(self.problems) - _MOST_SHOWN:,} more"] if len(self.problems) > _MOST_SHOWN else []
-        advice = "Delete those files, and the extraction's own command writes the missing parts again."
+        advice = "Delete those files, and the job's own command writes the missing parts again."
         return "\n".join([f"{self.path} does not match its manifest:", *lines, *more, advice])
 
 

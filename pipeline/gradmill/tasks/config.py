@@ -67,7 +67,7 @@ def data_needs(model: ModelConfig | None, task: TaskConfig) -> Needs:
 
 
 def _model_classes(model: ModelConfig | None) -> list[str] | None:
-    if model is None or model.build is not None:
+    if model is None or model.build is not None or model.fit_head:
         return None
     from gradmill.tasks.models.pretrained import Pretrained  # imports torch, which a config must not
 

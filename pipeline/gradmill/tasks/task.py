@@ -149,7 +149,8 @@ class Task:
             and not self.collator.has_choices
         ):
             self.collator.outputs = self.loss.classification.classes or output[0].numel()
-            check_classes(self.facts, self.collator.outputs, bool(self.data.transform), self._warn)
+            warn = log.debug if self.loaded.has_fitted_head else self._warn
+            check_classes(self.facts, self.collator.outputs, bool(self.data.transform), warn)
             if self.config.kind == "classification":
                 check_logits(output, self._warn)
         if {"token_loss", "token_gradient"} & self.extra and success.losses.tokens is None:

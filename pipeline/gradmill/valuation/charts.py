@@ -1,8 +1,9 @@
-"""Histograms that are filled a batch at a time, and drawn as inline SVG."""
+"""Histograms that are filled a batch at a time, and curves, drawn as inline SVG."""
 
 import math
 
 import numpy as np
+import pandas as pd
 
 BINS = 48
 _WIDTH, _HEIGHT = 240, 84
@@ -67,3 +68,28 @@ class Histogram:
             if 0 <= x <= _WIDTH and all(abs(x - other) >= 36 for _, other in ticks):
                 ticks.append((number, x))
         return ticks
+
+
+def curves_svg(points: pd.DataFrame, tones: dict[str, str]) -> str:
+    """`query_loss` against `share`, with a line for each `selection`. `tones` gives each one's CSS class."""
+    width, height = 420, 200
+    least_share, low, high = points["share"].min(), points["query_loss"].min(), points["query_loss"].max()
+
+    def x(share: float) -> str:
+        return f"{width * (share - least_share) / (1 - least_share or 1):.1f}"
+
+    def y(loss: float) -> str:
+        return f"{(height - 8) * (high - loss) / (high - low or 1):.1f}"
+
+    marks = [f'<path fill="none" d="M-8 0V{height}H{width}"/>']
+    marks += [f'<text x="{x(share)}" y="{height + 14}">{share:.0%}</text>' for share in points["share"].unique()]
+    marks += [f'<text x="-30" y="{y(loss)}" dy="3">{loss:.3g}</text>' for loss in np.linspace(low, high, 5)]
+    for selection, tone in tones.items():
+        own = points[points["selection"] == selection]
+        line = " ".join(f"{x(share)},{y(loss)}" for share, loss in own.groupby("share")["query_loss"].mean().items())
+        dots = "".join(f'<circle cx="{x(row.share)}" cy="{y(row.query_loss)}" r="2"/>' for row in own.itertuples())
+        marks.append(f'<g class="{tone}"><polyline points="{line}"/>{dots}</g>')
+    box = f"-52 -10 {width + 72} {height + 32}"
+    return (
+        f'<svg class="curves" role="img" aria-label="Query loss by share kept" viewBox="{box}">{"".join(marks)}</svg>'
+    )

@@ -8,7 +8,10 @@ from typing import Any
 from gradmill.data.config import DataConfig, check_choice
 from gradmill.errors import Refusal
 from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.expectations import ExpectConfig
 from gradmill.settings import updated
+from gradmill.tasks.config import LANGUAGE_KINDS
+from gradmill.valuation.decisions.config import EvaluateConfig, SelectConfig
 
 METHODS = ("influence", "dot", "cosine", "trak")
 MOMENTS = ("plain", "balanced")
@@ -24,7 +27,9 @@ class ScoreOptions:
     moment: str = "plain"  # or balanced: each gradient enters the moment divided by its norm
     max_width: int = 8192  # influence and trak hash wider gradients down to this width
     top_k: int = 10  # how many helpful, and how many harmful, samples to list for each query
-    sum_by: list[str] = field(default_factory=list)  # kept columns of the training run to sum the values by
+    sum_by: list[Any] = field(default_factory=list)  # kept columns to sum the values by; a list within crosses them
+    duplicates: bool = False  # also list the samples whose gradients point the same way as another's, or a query's
+    duplicate_cosine: float = 0.98  # the least cosine at which two samples count as duplicates
     query_group: str | None = None  # a kept column of the query run: the value is then the best group's mean
 
     @property
@@ -35,7 +40,21 @@ class ScoreOptions:
     def chosen_damping(self) -> float:
         return DEFAULT_DAMPING if self.damping is None else self.damping
 
+    @property
+    def crossings(self) -> list[tuple[str, ...]]:
+        """Each entry of `sum_by` as the columns that it crosses."""
+        entries = (entry if isinstance(entry, list | tuple) else [entry] for entry in self.sum_by)
+        return list(dict.fromkeys(tuple(map(str, entry)) for entry in entries))
+
+    @property
+    def summed_columns(self) -> list[str]:
+        return [name for crossing in self.crossings for name in crossing]
+
     def validate(self) -> None:
+        if () in self.crossings:
+            raise Refusal("sum_by holds an empty list. Name the columns to cross, as in [[vendor,week]].")
+        if not 0 < self.duplicate_cosine < 1:
+            raise Refusal(f"duplicate_cosine is {self.duplicate_cosine}. Give a number between 0 and 1, such as 0.98.")
         check_choice("method", self.method, METHODS)
         check_choice("moment", self.moment, MOMENTS)
         if not 0 < self.chosen_damping < math.inf:
@@ -53,7 +72,7 @@ class ScoreOptions:
                 f"The training run keeps {', '.join(clashes)}, which the table of values has a column for already. "
                 "Rename it in the input, or leave it out of data.keep and join on sample_id."
             )
-        for name in self.sum_by:
+        for name in self.summed_columns:
             _check_kept("sum_by", name, "training", train_kept)
         if self.query_group is not None:
             if query_kept is None:
@@ -108,6 +127,9 @@ class ScoreConfig(ScoreOptions):
 class ValuationConfig(ExtractionConfig):
     query: dict[str, Any] = field(default_factory=dict)  # keys of `data` that differ for the query set; optional
     score: ScoreOptions = field(default_factory=ScoreOptions)
+    expect: ExpectConfig = field(default_factory=ExpectConfig)
+    select: SelectConfig = field(default_factory=SelectConfig)
+    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
 
     def validate(self) -> None:
         super().validate()
@@ -116,8 +138,26 @@ class ValuationConfig(ExtractionConfig):
             raise Refusal(f"gradient.form={self.gradient.form} stores no gradients to score. Set it to sketch or full.")
         if self.score.method == "trak" and not self.task.margin:
             raise Refusal("score.method=trak needs margin gradients. Set task.margin=true.")
+        if self.model.fit_head and self.task.kind != "classification":
+            raise Refusal(f"model.fit_head is for task.kind=classification, not {self.task.kind}.")
+        self.expect.validate(has_history=bool(self.output.history))
+        if self.expect.max_loss_ratio is not None and self.task.margin:
+            raise Refusal("expect.max_loss_ratio needs a positive loss, and a margin is not. Leave one of them out.")
+        self.evaluate.validate()
+        if self.select.is_set:
+            self.select.validate()
+            self.select.check_columns(self._value_columns())
         query = self.query_data()
         self.score.check_columns(self.data.keep, query.keep if query else None)
+
+    def _value_columns(self) -> list[str]:
+        """Those that `values/` will have."""
+        columns = ["loss", "self_influence", *self.data.keep]
+        if self.query:
+            columns += ["value", "best_group"] if self.score.query_group else ["value"]
+        if self.task.kind == "classification":
+            columns += ["label", "predicted"]
+        return [*columns, "tokens"] if self.task.kind in LANGUAGE_KINDS else columns
 
     def query_data(self) -> DataConfig | None:
         if not self.query:

@@ -1,5 +1,6 @@
 """What the report shows, drawn from the finished tables. Its size does not grow with theirs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradmill.data.config import DataConfig
+from gradmill.store.reader import Run
+from gradmill.tasks.config import TEXT_KINDS
 from gradmill.valuation.charts import Histogram
-from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.folder import DUPLICATES, NEIGHBORS, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.history.changes import Changes, Edition, changes_between
+from gradmill.valuation.predictions import added_columns
 from gradmill.valuation.previews import Previews
-from gradmill.valuation.runs import Pair, has_margin
+from gradmill.valuation.runs import Pair, checkpoint_of, has_margin
 from gradmill.valuation.scores import left_out
 
 SUSPECTS, EXTREMES, QUERIES, NEAREST, GROUPS, LAYERS = 24, 12, 50, 5, 20, 40
@@ -29,9 +34,23 @@ class Query:
 
 
 @dataclass
+class Matches:
+    """The duplicates that training samples have in one set."""
+
+    count: int
+    pairs: list[Row]  # the closest
+
+
+@dataclass
 class Findings:
     histograms: dict[str, Histogram]
     suspects: list[Row]
+    suspicion: str  # what they are ranked by: prediction | tokens | self_influence
+    is_language: bool
+    duplicates: dict[str, Matches]
+    checkpoint: str
+    edition: Edition | None
+    changes: Changes | None
     helpful: list[Row]
     harmful: list[Row]
     queries: list[Query]
@@ -50,16 +69,24 @@ def collect_findings(
     usable_queries: np.ndarray,
     layers: dict[str, float],
     data: tuple[DataConfig, DataConfig | None] | None,
+    edition: Edition | None = None,
 ) -> Findings:
     valued = pair.query is not None
-    suspects = _leading(folder, "self_influence", "descending", SUSPECTS)
-    helpful = _leading(folder, "value", "descending", EXTREMES) if valued else []
-    harmful = _leading(folder, "value", "ascending", EXTREMES) if valued else []
+    suspicion, suspects = _suspects(folder, pair.train)
+    duplicates = _duplicates(folder, pair)
+    changes = changes_between(edition.scores_before, folder) if edition and edition.scores_before else None
+    helpful = _leading(folder, lambda table: [table["value"]], EXTREMES) if valued else []
+    harmful = _leading(folder, lambda table: [pc.negate(table["value"])], EXTREMES) if valued else []
     queries = _queries(folder, pair, usable_queries)
     shown = [*suspects, *helpful, *harmful, *(row for query in queries for row in (*query.helpful, *query.harmful))]
     train_data, query_data = data or (None, None)
-    train_previews = Previews(pair.train, train_data, [row["sample_id"] for row in shown])
-    query_previews = Previews(pair.query, query_data, [query.row["sample_id"] for query in queries])
+    ids = {"train": [row["sample_id"] for row in [*shown, *(changes.samples if changes else [])]]}
+    ids["query"] = [query.row["sample_id"] for query in queries]
+    for role, matches in duplicates.items():
+        ids["train"] += [row["sample_id"] for row in matches.pairs]
+        ids[role] += [row["other_id"] for row in matches.pairs]
+    train_previews = Previews(pair.train, train_data, ids["train"])
+    query_previews = Previews(pair.query, query_data, ids["query"])
     notices = [
         *pair.train.manifest.warnings,
         manifest["approximation"],
@@ -70,6 +97,12 @@ def collect_findings(
     return Findings(
         histograms=_histograms(folder, ["loss", "grad_norm", "self_influence", *["value"] * valued], len(pair.train)),
         suspects=suspects,
+        suspicion=suspicion,
+        is_language=pair.train.manifest.config.get("task", {}).get("kind") in TEXT_KINDS,
+        duplicates=duplicates,
+        checkpoint=checkpoint_of(pair.train),
+        edition=edition,
+        changes=changes,
         helpful=helpful,
         harmful=harmful,
         queries=queries,
@@ -96,11 +129,41 @@ def _histograms(folder: ScoresFolder, columns: list[str], rows: int) -> dict[str
     return histograms
 
 
-def _leading(folder: ScoresFolder, column: str, order: str, count: int) -> list[Row]:
+def _suspects(folder: ScoresFolder, train: Run) -> tuple[str, list[Row]]:
+    """The samples to look at first, and what they are ranked by."""
+    added = added_columns(train)
+    if "suggested_label" in added:
+        rows = _leading(folder, lambda table: [table["suggested_label"].is_valid(), table["loss"]], SUSPECTS)
+        if rows[0].get("confidence") is not None:  # a model with a label at each position has none
+            return "prediction", rows
+    if "tokens" in added:
+        # A sample's gradient is the mean of its tokens', so its square shrinks in step with their number.
+        return "tokens", _leading(
+            folder, lambda table: [pc.multiply(table["self_influence"], table["tokens"])], SUSPECTS
+        )
+    return "self_influence", _leading(folder, lambda table: [table["self_influence"]], SUSPECTS)
+
+
+def _duplicates(folder: ScoresFolder, pair: Pair) -> dict[str, Matches]:
+    found = {}
+    for table in folder.read_table(DUPLICATES):
+        for role, run in (("train", pair.train), ("query", pair.query)):
+            if run is not None:
+                rows = table.filter(pc.field("other_set") == role)
+                first = rows[:EXTREMES]
+                first = first.set_column(1, "other_id", first["other_id"].cast(run.schema.field("sample_id").type))
+                found[role] = Matches(len(rows), first.to_pylist())
+    return found
+
+
+def _leading(folder: ScoresFolder, keys: Callable[[pa.Table], list[Any]], count: int) -> list[Row]:
+    """The rows of `values/` with the highest keys."""
     best: list[pa.Table] = []
     for part in filter(len, folder.read_table(VALUES)):
         table = pa.concat_tables([*best, part])
-        best = [table.take(pc.select_k_unstable(table, count, [(column, order), ("sample_id", "ascending")]))]
+        columns = {str(at): key for at, key in enumerate(keys(table))}
+        order = [*((name, "descending") for name in columns), ("id", "ascending")]
+        best = [table.take(pc.select_k_unstable(pa.table(columns | {"id": table["sample_id"]}), count, order))]
     return best[0].to_pylist()
 
 

@@ -12,10 +12,14 @@ import pyarrow.parquet as pq
 from gradmill.errors import Refusal
 from gradmill.stages.saved import WORK, WorkFolder
 from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
-from gradmill.store.parts import part_name, position_of
+from gradmill.store.parts import checksum, part_name, position_of
 
 FORMAT_VERSION = 1
-VALUES, NEIGHBORS, TOTALS = TABLES = ("values", "neighbors", "totals")
+VALUES, NEIGHBORS, TOTALS, DUPLICATES = ("values", "neighbors", "totals", "duplicates")
+CURVES, SUBSETS = "curves", "subsets"  # the tables of an evaluation, whose folder is built like one of scores
+TABLES = (VALUES, NEIGHBORS, TOTALS, DUPLICATES, CURVES, SUBSETS)
+SCORES, EVALUATION, HEAD = "scores", "evaluation", "head"  # the folders that a valuation has beside its runs
+HEAD_FILE = "head.safetensors"
 REPORT = "report.html"
 
 
@@ -41,6 +45,7 @@ class ScoresFolder(WorkFolder):
     def write_table(self, table: str, index: int, rows: pa.Table) -> None:
         sink = io.BytesIO()
         pq.write_table(rows, sink)
+        self.make(table)
         self.write(table_part(table, index), sink.getvalue())
 
     def read_table(self, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -54,6 +59,14 @@ class ScoresFolder(WorkFolder):
         """The size of each file that scoring makes for its users, by name."""
         sizes = {name: info.size for table in TABLES for name, info in self._parts(table).items()}
         return sizes | {name: info.size for name, info in self.entries().items() if name == REPORT}
+
+    def is_whole(self) -> bool:
+        """Whether it is finished, and every file has the size that the manifest records."""
+        manifest = self.load_manifest()
+        return manifest is not None and manifest["finished"] and manifest["files"] == self.results()
+
+    def checksum(self, name: str) -> str:
+        return checksum(self, name)[1]
 
     def clear(self) -> None:
         """Deletes what scoring wrote, but for the manifest, which marks the folder as one of scores."""

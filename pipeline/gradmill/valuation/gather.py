@@ -11,7 +11,7 @@ from gradmill.errors import RunFailed
 from gradmill.stages.saved import WORK
 from gradmill.status import Status
 from gradmill.store.reader import Run
-from gradmill.valuation.folder import NEIGHBORS, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.folder import NEIGHBORS, ScoresFolder
 from gradmill.valuation.plan import RowRange, ScoringSpec
 from gradmill.valuation.runs import Pair
 
@@ -37,28 +37,12 @@ def write_neighbors(folder: ScoresFolder, spec: ScoringSpec, pair: Pair, ranges:
     harmful, harmful_rows = _leaders(folder, spec, ranges, "harmful", sign=-1)
     ranks = np.arange(1, helpful.shape[1] + 1, dtype=np.int32)
     table = {
-        "query_id": _ids_at(pair.query, np.repeat(spec.queries, 2 * len(ranks))),
-        "sample_id": _ids_at(pair.train, np.hstack([helpful_rows, harmful_rows]).ravel()),
+        "query_id": ids_at(pair.query, np.repeat(spec.queries, 2 * len(ranks))),
+        "sample_id": ids_at(pair.train, np.hstack([helpful_rows, harmful_rows]).ravel()),
         "score": np.hstack([helpful, harmful], dtype=np.float64).ravel(),
         "rank": np.tile(np.concatenate([ranks, -ranks]), len(spec.queries)),
     }
     folder.write_table(NEIGHBORS, 0, pa.table(table))
-
-
-def write_totals(folder: ScoresFolder, columns: list[str]) -> None:
-    """One table for all the columns, so a group is named by its value as text."""
-    for index, column in enumerate(dict.fromkeys(columns)):
-        totals = None
-        for part in folder.read_table(VALUES):
-            summed = [name for name in ("self_influence", "value") if name in part.column_names]
-            rows = {"group": part[column].cast(pa.string()), "rows": np.ones(len(part), dtype=np.int64)}
-            table = pa.table(rows | {name: part[name] for name in summed})
-            table = table if totals is None else pa.concat_tables([totals, table])
-            sums = table.group_by("group", use_threads=False).aggregate([(name, "sum") for name in ["rows", *summed]])
-            totals = pa.table({name: sums[name if name == "group" else f"{name}_sum"] for name in table.column_names})
-        assert totals is not None
-        totals = totals.sort_by([(totals.column_names[-1], "descending")])
-        folder.write_table(TOTALS, index, totals.add_column(0, "column", pa.repeat(column, len(totals))))
 
 
 def layer_squares(folder: ScoresFolder, train: Run, ranges: list[RowRange]) -> dict[str, float]:
@@ -111,7 +95,7 @@ def _results(folder: ScoresFolder, ranges: list[RowRange]) -> Iterator[dict[str,
     return (folder.read_arrays(part.result) for part in ranges)
 
 
-def _ids_at(run: Run, positions: np.ndarray) -> pa.Array:
+def ids_at(run: Run, positions: np.ndarray) -> pa.Array:
     wanted, order = np.unique(positions, return_inverse=True)
     found, start = [], 0
     for batch in run.batches(["sample_id"]):

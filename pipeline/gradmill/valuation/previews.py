@@ -17,6 +17,7 @@ from gradmill.errors import listed
 from gradmill.store.reader import Run
 from gradmill.targets import require
 from gradmill.uris import redact
+from gradmill.valuation.predictions import added_columns
 
 log = logging.getLogger(__name__)
 _CHARACTERS = 400
@@ -37,13 +38,14 @@ class Previews:
 
     def __init__(self, run: Run | None, data: DataConfig | None, ids: list[Any]) -> None:
         self.kept = [] if run is None else run.manifest.keep
+        self.predicts = run is not None and {"suggested_label", "confidence"} <= set(added_columns(run))
         self.by_id: dict[Any, str | Picture] = {}
         self.targets: dict[Any, str] = {}  # where no kept column shows them
         self.notice: str | None = None
         if run is None or not ids:
             return
         try:
-            data, facts = _data_of(run, data), Facts.from_json(run.manifest.facts)
+            data, facts = data_of(run, data), Facts.from_json(run.manifest.facts)
             source = open_source(data, facts=facts)
             _check_unchanged(run, source)
             self.by_id = {id: preview(found) for id, found in source.fetch(ids).items()}
@@ -62,7 +64,11 @@ class Previews:
     def details(self, row: dict[str, Any]) -> list[tuple[str, Any]]:
         """The names and values to show beneath a sample."""
         target = [("target", self.targets[row["sample_id"]])] if row["sample_id"] in self.targets else []
-        return [*target, *((name, row[name]) for name in self.kept[:_KEPT_SHOWN]), ("id", row["sample_id"])]
+        return [
+            *target,
+            *((name, row[name]) for name in self.kept[:_KEPT_SHOWN] if name in row),
+            ("id", row["sample_id"]),
+        ]
 
 
 def preview(sample: Any) -> str | Picture:
@@ -84,19 +90,24 @@ def _as_text(sample: Any) -> str:
     return shortened(", ".join(first), _CHARACTERS) + rest
 
 
-def _data_of(run: Run, data: DataConfig | None) -> DataConfig:
+def data_of(run: Run, data: DataConfig | None) -> DataConfig:
     if data is None:
         recorded = run.manifest.config.get("data", {})
         data = DataConfig(**{key.name: recorded[key.name] for key in fields(DataConfig) if key.name in recorded})
         if data.build is not None:
             # A run may come from anyone, so the code that its manifest names is never imported.
-            raise LookupError("they come from data.build, which only `gradmill value` runs for the report.")
+            raise LookupError("they come from data.build, which only `gradmill value` runs.")
     return replace(data, transform=None)
+
+
+def files_of(run: Run) -> dict[str, str]:
+    """The fingerprint of each file that a run was made from, in the order of its rows."""
+    return {name: mark for part in run.parts if part.shard for name, mark in Shard.from_json(part.shard).files.items()}
 
 
 def _check_unchanged(run: Run, source: Source) -> None:
     """In a file that has changed, an id may name another sample."""
-    known = {name: mark for part in run.parts if part.shard for name, mark in Shard.from_json(part.shard).files.items()}
+    known = files_of(run)
     current = source.files(known)
     if changed := [name for name, mark in known.items() if current.get(name) != mark]:
         raise LookupError(f"the data has changed since the extraction ({listed(changed)}).")

@@ -1,9 +1,11 @@
-"""Fills in the page `report.html`."""
+"""Fills in the pages that people read."""
 
 from typing import Any
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader
 
+from gradmill.valuation.charts import curves_svg
 from gradmill.valuation.findings import NEIGHBOR_SCORE, Findings
 from gradmill.valuation.previews import shortened
 
@@ -18,9 +20,20 @@ _FILTERS = {
 
 
 def render(manifest: dict[str, Any], findings: Findings) -> bytes:
+    titles = _TITLES | ({"loss": "Negative margin"} if findings.margin else {})
+    return filled("report.html", manifest=manifest, findings=findings, titles=titles, NEIGHBOR_SCORE=NEIGHBOR_SCORE)
+
+
+def render_evaluation(manifest: dict[str, Any], curves: pd.DataFrame) -> bytes:
+    tones = {manifest["settings"]["by"]: "help", "loss": "harm", "random": "plain"}
+    whole = curves["selection"] == "all"  # every curve ends there
+    points = pd.concat([curves[~whole], *(curves[whole].assign(selection=name) for name in tones)])
+    means = points.pivot_table("query_loss", "share", "selection")[list(tones)]
+    return filled("evaluation.html", manifest=manifest, chart=curves_svg(points, tones), means=means)
+
+
+def filled(template: str, **names: Any) -> bytes:
     templates = Environment(loader=PackageLoader("gradmill.valuation", "."), autoescape=True)
     templates.filters.update(_FILTERS)
-    titles = _TITLES | ({"loss": "Negative margin"} if findings.margin else {})
-    page = templates.get_template("report.html")
-    text = page.render(manifest=manifest, findings=findings, titles=titles, NEIGHBOR_SCORE=NEIGHBOR_SCORE)
+    text = templates.get_template(template).render(**names)
     return text.encode(errors="replace")  # JSON can carry lone surrogates, which UTF-8 cannot

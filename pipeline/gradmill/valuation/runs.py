@@ -60,7 +60,7 @@ def check_pairs(config: ScoreConfig, pairs: list[Pair], one_job: bool = False) -
         if config.preconditioned:
             _check_moment_fits(min(pair.train.manifest.width, config.max_width))
     config.check_columns(first.train.manifest.keep, None if first.query is None else first.query.manifest.keep)
-    for run, names in ((first.train, config.sum_by), (first.query, [config.query_group] if config.query_group else [])):
+    for run, names in ((first.train, config.summed_columns), (first.query, filter(None, [config.query_group]))):
         for name in names:
             if run is not None and not _can_be_text(kind := run.schema.field(name).type):
                 raise Refusal(f"Cannot group by {name}, which holds {kind}. Give a column of texts, numbers or dates.")
@@ -73,6 +73,14 @@ def check_pairs(config: ScoreConfig, pairs: list[Pair], one_job: bool = False) -
 
 def has_margin(run: Run) -> bool:
     return bool(run.manifest.config.get("task", {}).get("margin"))
+
+
+def checkpoint_of(run: Run) -> str:
+    """The name of a run's weights, as its config gives it. It is empty if the run records no model."""
+    model = run.manifest.config.get("model", {})
+    build = model.get("build")
+    names = [model.get(key) for key in ("checkpoint", "adapter", "pretrained")]
+    return str(next(filter(None, [*names, build.get("_target_") if isinstance(build, dict) else build]), ""))
 
 
 def fingerprint(run: Run | None) -> str | None:

@@ -16,6 +16,7 @@ from gradmill.valuation import algebra
 from gradmill.valuation.blocks import BlockWork
 from gradmill.valuation.folder import VALUES, ScoresFolder
 from gradmill.valuation.plan import RowRange, ScoringSpec, scored_width
+from gradmill.valuation.predictions import with_predictions
 
 _MOST_QUERIES = 4096  # in a block
 
@@ -89,6 +90,7 @@ class ScoreWork(BlockWork):
         return table, usable, weights @ missed / weights.sum()
 
     def _write_values(self, part: RowRange, table: pa.Table, usable: np.ndarray, own: Tensor, sums: Tensor) -> None:
+        table = with_predictions(table, self.pairs[0].train, part.start, part.stop)
         table = table.append_column("self_influence", pa.array(own.cpu().numpy()))
         if len(self.spec.queries):
             means = sums.cpu().numpy() / np.bincount(self.spec.groups)[:, None]

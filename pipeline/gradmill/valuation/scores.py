@@ -8,17 +8,18 @@ import pyarrow as pa
 from gradmill import uris
 from gradmill.errors import Refusal
 from gradmill.store.manifest import MANIFEST
-from gradmill.valuation.folder import NEIGHBORS, REPORT, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.folder import DUPLICATES, NEIGHBORS, REPORT, SCORES, TOTALS, VALUES, ScoresFolder
+from gradmill.valuation.history.versions import History
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def open_scores(path: uris.Location) -> "Scores":
-    """The scores in a folder that `score` or `value` wrote."""
+    """The scores in a folder that `score` or `value` wrote; of a history, the newest that met its expectations."""
     folder = ScoresFolder(path)
     if not folder.exists(MANIFEST):
-        folder = ScoresFolder(uris.join(path, "scores"))
+        folder = ScoresFolder(uris.join(History(path).current_path(), SCORES))
     manifest = folder.load_manifest()
     if manifest is None or not manifest["finished"]:
         raise Refusal(f"{ScoresFolder(path)} holds no finished scores. Run `gradmill value` or `score` to its end.")
@@ -50,6 +51,10 @@ class Scores:
         """The values summed by the columns of `sum_by`."""
         return self._frame(TOTALS, "sum_by")
 
+    def duplicates(self) -> "pd.DataFrame":
+        """The pairs of samples that are nearly the same, the closest first."""
+        return self._frame(DUPLICATES, "duplicates=true")
+
     def summary(self) -> str:
         manifest, path = self.manifest, str(self.folder)
         against = f" against {manifest['queries']:,} queries" if manifest["queries"] else ""
@@ -58,7 +63,7 @@ class Scores:
         lines += left_out(manifest)
         lines.append(f"Report: {uris.join(path, REPORT)}")
         table = uris.join(path, VALUES)
-        lines.append(f'Likeliest label errors: pandas.read_parquet("{table}").nlargest(20, "self_influence")')
+        lines.append(f'Every sample: pandas.read_parquet("{table}")')
         return "\n".join(lines)
 
     def _frame(self, table: str, needs: str) -> "pd.DataFrame":

@@ -21,11 +21,14 @@ from gradmill.store.lock import Lock
 from gradmill.store.manifest import SUCCESS, digest, now
 from gradmill.valuation import gather, report
 from gradmill.valuation.config import Checkpoint, ScoreConfig
+from gradmill.valuation.duplicates import find_duplicates
 from gradmill.valuation.findings import collect_findings
-from gradmill.valuation.folder import REPORT, TABLES, VALUES, ScoresFolder, table_part
+from gradmill.valuation.folder import REPORT, VALUES, ScoresFolder, table_part
+from gradmill.valuation.history.changes import Edition
 from gradmill.valuation.plan import RowRange, ScoringSpec, choose_dtype, moment_rows, score_rows, scored_width
 from gradmill.valuation.runs import Pair, check_pairs, fingerprint, open_pairs, usable_rows
 from gradmill.valuation.scores import Scores
+from gradmill.valuation.totals import write_totals
 
 log = logging.getLogger(__name__)
 MOST_GROUPS = 1000
@@ -39,9 +42,11 @@ class Scoring(Output):
 
     folder: ScoresFolder
 
-    def __init__(self, config: ScoreConfig, executor: Executor, data: Data | None = None) -> None:
+    def __init__(
+        self, config: ScoreConfig, executor: Executor, data: Data | None = None, edition: Edition | None = None
+    ) -> None:
         ScoreConfig.validate(config)
-        self.config, self.data = config, data
+        self.config, self.data, self.edition = config, data, edition
         self.pairs = open_pairs(config)
         check_pairs(config, self.pairs, one_job=data is not None)
         super().__init__(ScoresFolder(str(config.output.path)), str(config.output.path), executor)
@@ -69,6 +74,8 @@ class Scoring(Output):
             if self.config.preconditioned:
                 self._whiten(claim)
             ranges = self._score(claim)
+            if self.config.duplicates:
+                find_duplicates(self.folder, self.spec, self.pairs[0], claim, self.executor)
             lock.check()
             self._finish(self.manifest, ranges)
         self.folder.clear_work()
@@ -86,8 +93,6 @@ class Scoring(Output):
             entry["ridge"] = float(self.folder.read_arrays(name)["ridge"])
 
     def _score(self, claim: Claim) -> list[RowRange]:
-        for table in TABLES:
-            self.folder.make(table)
         ranges = self.spec.cut("scores", len(self.train), self.manifest["shard_rows"])
         written, saved = self.folder.results(), self.folder.entries(WORK)
         for part in ranges:
@@ -103,7 +108,10 @@ class Scoring(Output):
     def _settings(self) -> dict[str, Any]:
         """All that decides the results."""
         config = self.config
-        settings: dict[str, Any] = {key: getattr(config, key) for key in ("method", "top_k", "sum_by", "query_group")}
+        settings: dict[str, Any] = {key: getattr(config, key) for key in ("method", "top_k", "query_group")}
+        settings["sum_by"] = [list(names) if len(names) > 1 else names[0] for names in config.crossings]
+        if config.duplicates:
+            settings["duplicate_cosine"] = config.duplicate_cosine
         if config.preconditioned:
             settings |= {"damping": config.chosen_damping, "moment": config.moment, "max_width": config.max_width}
         return settings | {"weights": [pair.weight for pair in self.pairs], **_fingerprints(self.pairs)}
@@ -152,7 +160,7 @@ class Scoring(Output):
         was = manifest["settings"]
         changes = [
             f"{key} has changed" if key in ("train", "query") else f"{key} was {was.get(key)!r} and is now {value!r}"
-            for key, value in self.settings.items()
+            for key, value in (dict.fromkeys(was) | self.settings).items()
             if was.get(key) != value
         ]
         # With no result yet there is nothing to lose, so what made scoring fail can simply be mended.
@@ -199,11 +207,18 @@ class Scoring(Output):
         manifest |= {"rows": scored, "rows_left_out": len(self.train) - scored, "queries": len(self.spec.queries)}
         manifest["queries_left_out"] = 0 if self.query is None else len(self.query) - len(self.spec.queries)
         gather.write_neighbors(self.folder, self.spec, self.pairs[0], ranges)
-        gather.write_totals(self.folder, self.config.sum_by)
+        write_totals(self.folder, self.config.crossings)
         layers = gather.layer_squares(self.folder, self.train, ranges)
-        findings = collect_findings(self.folder, manifest, self.pairs[0], self.spec.queries, layers, self.data)
+        findings = collect_findings(
+            self.folder, manifest, self.pairs[0], self.spec.queries, layers, self.data, self.edition
+        )
         self.folder.write(REPORT, report.render(manifest, findings))
-        manifest |= {"finished": True, "files": self.folder.results()}
+        files = self.folder.results()
+        manifest |= {
+            "finished": True,
+            "files": files,
+            "checksums": {name: self.folder.checksum(name) for name in files},
+        }
         self.folder.save_manifest(manifest)
 
 

@@ -22,6 +22,7 @@ class ModelConfig:
     options: dict[str, Any] = field(default_factory=dict)  # for from_pretrained, for example revision or num_labels
     trust_pickle: bool = False  # let a checkpoint run the code in its pickle
     trust_remote_code: bool = False  # let a pretrained model run the code that comes with it
+    fit_head: bool = False  # for `value`: first fits a linear head to the data's own classes
 
     def validate(self) -> None:
         if self.build is not None and self.pretrained is not None:
@@ -35,3 +36,15 @@ class ModelConfig:
         if own := sorted({"dtype", "torch_dtype", "trust_remote_code", "weights_only"} & set(self.options)):
             raise Refusal(f"model.options cannot set {own[0]}: use model.dtype, trust_remote_code or trust_pickle.")
         check_choice("model.dtype", self.dtype, DTYPES)
+        if self.fit_head and self.adapter is not None:
+            raise Refusal(
+                "model.fit_head is for a plain backbone. Leave model.adapter out, or merge it into the model."
+            )
+
+
+@dataclass
+class FittedModelConfig(ModelConfig):
+    """What `value` makes of a config with `fit_head`."""
+
+    head_classes: int = 0
+    head_file: str | None = None  # None until the head is fitted

@@ -16,6 +16,7 @@ from gradmill.tasks.config import ModelConfig, TaskConfig
 from gradmill.tasks.losses.custom import UserFunction
 from gradmill.tasks.models.adapters import Adapter
 from gradmill.tasks.models.checkpoints import load_checkpoint
+from gradmill.tasks.models.fitted_head import install_head
 from gradmill.tasks.models.pretrained import Pretrained, load_processor
 from gradmill.tasks.models.spreading import Devices, device_list, spread
 
@@ -35,6 +36,7 @@ class LoadedModel:
     dtype: torch.dtype
     warnings: list[str] = field(default_factory=list)  # for whoever reads the results; a task's first rows may add one
     reference: nn.Module | None = None  # DPO's frozen model
+    has_fitted_head: bool = False  # its classes are the data's own, in their order
 
 
 def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: bool = False) -> LoadedModel:
@@ -57,7 +59,8 @@ def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: b
     if not quiet:
         for warning in warnings:
             log.warning("%s", warning)
-    return LoadedModel(module, load_processor(model, module), user_function, devices[0], dtype, warnings, reference)
+    processor = load_processor(model, module)
+    return LoadedModel(module, processor, user_function, devices[0], dtype, warnings, reference, model.fit_head)
 
 
 def load_model(
@@ -80,6 +83,9 @@ def load_model(
             )
         if config.adapter is not None:
             model = Adapter(config.adapter).applied_to(model)
+        if config.fit_head:
+            model = copy.deepcopy(model) if config.build is model else model  # the caller's keeps its own head
+            install_head(model, config)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
             raise Refusal(f"The parameter {name} has no values yet. Set model.checkpoint, or give its layer a size.")

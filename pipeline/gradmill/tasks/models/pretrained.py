@@ -13,6 +13,7 @@ from gradmill.data.samples import seeded
 from gradmill.errors import Refusal, listed
 from gradmill.tasks.models.adapters import Adapter
 from gradmill.tasks.models.config import ModelConfig
+from gradmill.tasks.models.fitted_head import last_linear
 from gradmill.tasks.models.heads import model_class
 from gradmill.tasks.models.hub import loading
 from gradmill.tasks.models.inspection import is_tokenizer
@@ -50,7 +51,7 @@ class Pretrained:
         """The weights go straight to the devices, unless some are random: only the CPU draws the same everywhere."""
         architecture = self._architecture()
         adapted = None if self.adapter is None else self.adapter.base_class
-        wants_new_head = self._wants_new_head or self.config.checkpoint is not None
+        wants_new_head = self._wants_new_head or self.config.checkpoint is not None or self.config.fit_head
         chosen = model_class(architecture, kind, self.name, adapted, wants_new_head)
         model, random = self._read(chosen, self._placement(chosen, architecture, devices))
         if random and devices[0].type != "cpu":
@@ -65,6 +66,8 @@ class Pretrained:
                     warn(
                         f"The adapter's tokenizer adds tokens, and the adapter has no rows of {untrained[0]} for them."
                     )
+        if self.config.fit_head:
+            random = [name for name in random if name.rpartition(".")[0] != last_linear(model)[0]]
         if random and self.config.checkpoint is None:
             warn(
                 f"{self.name} has no weights that fit {listed(random, 6)}, so they are random, and the same on every "
@@ -124,7 +127,8 @@ class Pretrained:
 def load_processor(config: ModelConfig, model: nn.Module) -> Any:
     """The tokenizer or image processor, or None: data that is token ids or pixels already needs neither."""
     if config.processor is None:
-        if config.build is model and (origin := getattr(model, "name_or_path", None)):  # a live transformer
+        is_live = config.build is model or (config.fit_head and isinstance(config.build, nn.Module))
+        if is_live and (origin := getattr(model, "name_or_path", None)):  # a live transformer
             with suppress(Refusal):
                 return _processor(origin, _processor_classes(model), config.trust_remote_code, {})
         return Pretrained(config).processor(model) if config.build is None else None

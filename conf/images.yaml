@@ -1,0 +1,11 @@
+# Label errors and duplicates in a folder of images, with a subfolder for each class:
+#   gradmill value images data.path=photos
+model:
+  pretrained: microsoft/resnet-50
+  fit_head: true
+data:
+  path: ???
+gradient:
+  form: sketch
+score:
+  duplicates: true

@@ -1,0 +1,1 @@
+"""Acting on scores: choosing rows, and testing that choice by retraining."""

@@ -1,0 +1,1 @@
+"""The versions of a valuation that is run again and again."""

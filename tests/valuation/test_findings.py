@@ -1,0 +1,118 @@
+"""Predictions, counts of tokens, duplicates and a fitted head."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from sklearn.linear_model import Ridge
+
+import gradmill
+from gradmill.jobs.cli import main
+from gradmill.valuation.head_solver import fit_linear_head
+from tests.tasks import hub
+from tests.valuation.synthetic import write_run
+from tests.valuation.weekly import CLASSES, project, samples, stamps, training_rows, write  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_predictions_are_the_models_own():
+    write("train/2.jsonl", [samples(2)[0] | {"x": None}, *samples(2)[1:]])
+    values = gradmill.value("my.yaml", output={"extra": ["output"]}).values()
+    rows = training_rows().dropna()
+    logits = torch.tensor(rows.x.tolist())[:, :3]
+    np.testing.assert_allclose(np.stack(pd.read_parquet("runs/my/train").output.dropna()), logits, atol=1e-6)
+    np.testing.assert_allclose(values.confidence, logits.softmax(1).amax(1), rtol=1e-5)
+    assert values.label.tolist() == rows.y.tolist()
+    assert values.predicted.tolist() == [CLASSES[index] for index in logits.argmax(1)]
+    assert (values.suggested_label.notna() == (values.label != values.predicted)).all()
+    first = values.dropna(subset="suggested_label").nlargest(1, "loss").iloc[0]
+    shown = Path("runs/my/scores/report.html").read_text().split('id="label-errors"')[1].split("</figure>")[0]
+    assert f"id {first.sample_id}<" in shown and f"{first.predicted}? {first.confidence:.0%}" in shown
+
+
+def test_a_kept_column_of_the_same_name_stays():
+    write("train/1.jsonl", [row | {"predicted": "mine"} for row in samples(1)])
+    scores = gradmill.value("my.yaml", data={"keep": ["predicted"]}, query={"keep": []}, score={"sum_by": []})
+    assert set(scores.values().predicted) == {"mine"} and set(scores.values().label) == set(CLASSES)
+
+
+def test_tokens_are_counted_and_can_be_budgeted(tmp_path):
+    write("chat.jsonl", [{"q": "a b c", "a": " ".join("defghij"[:count])} for count in (1, 5, 2, 7)])
+    values = gradmill.value(
+        model=hub.save_model(tmp_path, "gpt2", "CausalLM"),
+        data={"path": "chat.jsonl", "input": "q", "target": "a"},
+        task={"kind": "causal_lm"},
+        output={"path": "lm", "extra": ["token_loss"]},
+        gradient={"form": "sketch", "dim": 32},
+        select={"by": "loss", "tokens": 9, "to": "few.jsonl"},
+    ).values()
+    assert values.tokens.tolist() == pd.read_parquet("lm/train").token_loss.map(len).tolist() == [1, 5, 2, 7]
+    assert "label error" not in Path("lm/scores/report.html").read_text()
+    fitting = values.sort_values("loss").query("tokens.cumsum() <= 9").sort_index()
+    assert pd.read_json("few.jsonl", lines=True).a.str.split().map(len).tolist() == fitting.tokens.tolist()
+
+
+def test_duplicates_are_those_of_the_whole_matrix():
+    random = np.random.default_rng(0)
+    train, query = random.normal(size=(70, 4)), random.normal(size=(9, 4))
+    train[60], train[5], query[2] = 3 * train[1], 0, train[44]
+    runs = write_run("t", train, part_rows=16, failed=[7]), write_run("q", query, ids=list("abcdefghi"))
+    config = {"train": runs[0], "query": runs[1], "duplicates": True, "duplicate_cosine": 0.9, "method": "dot"}
+    assert main(["score", *(f"{k}={v}" for k, v in config.items()), "output.shard_rows=25", "cluster.workers=0"]) == 0
+    train[7] = 0
+    units = [rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30) for rows in (train, query)]
+    among, leaks = np.tril(units[0] @ units[0].T, -1), units[0] @ units[1].T
+    expected = {(a, str(b), "train"): among[a, b] for a, b in np.argwhere(among >= 0.9)}
+    expected |= {(a, "abcdefghi"[b], "query"): leaks[a, b] for a, b in np.argwhere(leaks >= 0.9)}
+    found = gradmill.open_scores("runs/scores").duplicates()
+    assert {tuple(row[:3]): row[3] for row in found.values} == pytest.approx(expected)
+    assert {(60, "1", "train"), (44, "c", "query")} <= expected.keys()
+
+
+def test_plan_gives_the_cost_of_duplicates(capsys):
+    assert main(["plan", "my.yaml", "score.duplicates=true", "output.history=2"]) == 0
+    assert f"{30 * 29 // 2 + 30 * 12} pairs" in capsys.readouterr().out and not Path("runs").exists()
+
+
+def test_the_head_is_a_ridge_fit_that_does_not_learn_wrong_labels():
+    random = np.random.default_rng(0)
+    truth = np.arange(150) % 3
+    features = 0.4 * random.normal(size=(3, 300))[truth] + random.normal(size=(150, 300))
+    labels = np.where(np.arange(150) < 15, (truth + 1) % 3, truth)
+    head = fit_linear_head(features, labels, 3)
+    logits = features @ head.weight.T + head.bias
+    assert (logits.argmax(1) == truth).all() and head.accuracy == pytest.approx(0.9, abs=0.02)
+    ridge = Ridge(head.penalty).fit(features, np.eye(3)[labels]).predict(features)
+    np.testing.assert_allclose(logits / logits.sum(1, keepdims=True), ridge, atol=1e-9)
+
+
+def test_from_a_backbone_and_a_folder_to_a_cleaned_folder(tmp_path):
+    random = np.random.default_rng(0)
+    for row in range(45):
+        name = ["red", "green", "blue"][row % 3 if row != 4 else 0]
+        Path(f"photos/{name}").mkdir(parents=True, exist_ok=True)
+        pixels = 150 * np.eye(3)[row % 3] + random.integers(4, size=(8, 8, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(f"photos/{name}/{row}.png")
+    model = hub.save_model(tmp_path, "vit", "ImageClassification", id2label=dict(enumerate("vwxyz")))
+    job = {"model": model | {"fit_head": True}, "data": "photos", "output": "out"}
+    scores = gradmill.value(**job)
+    worst = scores.values().nlargest(1, "loss").iloc[0]
+    assert (worst.sample_id, worst.label, worst.suggested_label) == ("red/4.png", "red", "green")
+    assert [entry.shape for entry in gradmill.open_run("out/train").layout] == [(3, 8), (3,)]
+    assert not gradmill.open_run("out/train").manifest.warnings
+    before = stamps("out")
+    gradmill.value(**job)
+    assert stamps("out") == before and Path("out/head/head.safetensors") in before
+
+    for drop in (0, 1):
+        gradmill.select("out", by="loss", drop=drop, to="clean")
+    originals, copies = (
+        {str(f.relative_to(top)): f.read_bytes() for f in Path(top).rglob("*.png")} for top in ("photos", "clean")
+    )
+    assert copies == {name: content for name, content in originals.items() if name != "red/4.png"}
+    with pytest.raises(gradmill.Refusal, match="belongs to `gradmill value`"):
+        gradmill.extract(**job | {"output": "run"})
