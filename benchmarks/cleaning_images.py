@@ -1,6 +1,6 @@
 """One command from a pretrained ResNet and a folder of images, with planted label errors and duplicates.
 
-    python -m benchmarks.cleaning_images [--work FOLDER]
+    python -m benchmarks.cleaning_images [--work FOLDER] [--pixels N]
 
 The images are MNIST's digits 0 to 3. The model is downloaded on first use.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from transformers import AutoImageProcessor
 
 import gradmill
 from benchmarks import valuation_truth as truth
@@ -49,10 +50,14 @@ def plant(work: Path) -> tuple[set[str], set[tuple[str, str]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/cleaning_images"))
-    work = parser.parse_args().work
+    parser.add_argument("--pixels", type=int, default=96, help="the side of the model's input; its own is 224")
+    options = parser.parse_args()
+    work = options.work
+    processor = AutoImageProcessor.from_pretrained("microsoft/resnet-50", size={"shortest_edge": options.pixels})
+    processor.save_pretrained(work / "processor")
     flips, pairs = plant(work)
     keys = [f"data.path={work}/photos", f"query.path={work}/valid", f"output.path={work}/valued", "cluster.workers=0"]
-    if code := command(["value", "images", *keys]):
+    if code := command(["value", "images", *keys, f"model.processor={work}/processor"]):
         raise SystemExit(code)
     scores = gradmill.open_scores(work / "valued")
     values, table = scores.values(), scores.duplicates()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -134,6 +135,15 @@ def test_verify_finds_a_changed_byte_of_the_scores():
     assert list(health.verify("runs/my").problems) == ["scores/values/part-00000.parquet"]
     part.unlink()
     assert health.status("runs/my").state == "damaged" and main(["verify", "runs/my/scores"]) == 1
+
+
+def test_scores_older_than_their_run_are_not_finished():
+    assert value() == 0
+    shutil.copytree("runs/my/scores", "older")
+    write("train/2.jsonl", samples(2))
+    assert value() == 0
+    shutil.copytree("older", "runs/my/scores", dirs_exist_ok=True)
+    assert health.status("runs/my").state == "stopped" and not health.verify("runs/my").ok
 
 
 def test_crossed_totals_have_standard_errors():

@@ -17,7 +17,7 @@ class DuplicateWork(BlockWork):
         """For each set: the positions of the samples, those of their matches, and the cosines."""
         train, query = self.pairs[0].train, self.pairs[0].query
         blocks = list(self.blocks(train, part.start, part.stop))
-        found = {}
+        found: dict[str, np.ndarray] = {}
         if blocks:
             positions = torch.cat([places for places, _ in blocks])
             rows = torch.cat([_unit(block) for _, block in blocks])

@@ -9,10 +9,13 @@ from gradmill.store import health
 from gradmill.store.folder import Folder
 from gradmill.store.lock import holder
 from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
+from gradmill.store.reader import Run
 from gradmill.valuation.folder import HEAD, SCORES, ScoresFolder
 from gradmill.valuation.history.versions import VERDICT, VERSIONS, History, Version
+from gradmill.valuation.runs import was_scored
 
 _RUNS = ("train", "query")
+_SCORED = {"train": "rows", "query": "queries"}  # where the scores' manifest counts each run's rows
 
 
 @dataclass
@@ -106,6 +109,8 @@ def _valuation_status(path: uris.Location) -> ValuationStatus:
     folder = Folder(path)
     runs = {name: health.status(uris.join(path, name)) for name in _RUNS if folder.exists(f"{name}/{MANIFEST}")}
     scores = _scores_status(ScoresFolder(uris.join(path, SCORES)))
+    if scores["state"] == "finished" and _scores_are_stale(path):
+        scores["state"] = "stopped"
     states = {scores["state"], *(run.state for run in runs.values())}
     if holder(Folder(uris.join(path, HEAD))):
         states.add("running")
@@ -113,6 +118,14 @@ def _valuation_status(path: uris.Location) -> ValuationStatus:
     failures = json.loads(folder.read(VERDICT) or b"[]")
     shown = scores if scores["method"] else None
     return ValuationStatus(str(folder), "valuation", state, shown, runs.get("train"), runs.get("query"), failures)
+
+
+def _scores_are_stale(path: uris.Location) -> bool:
+    """As they are when a job has extracted anew, and stopped before it scored."""
+    manifest = ScoresFolder(uris.join(path, SCORES)).load_manifest() or {}
+    scored = [name for name, count in _SCORED.items() if manifest.get(count)]
+    present = [name for name in scored if Folder(path).exists(f"{name}/{MANIFEST}")]
+    return not all(was_scored(manifest, Run(uris.join(path, name)), name) for name in present)
 
 
 def _verify_scores(folder: ScoresFolder) -> health.Verification:
@@ -136,8 +149,9 @@ def _verify_valuation(path: uris.Location) -> health.Verification:
     found = {name: health.verify(uris.join(path, name)) for name in _RUNS if folder.exists(f"{name}/{MANIFEST}")}
     whole = _joined(folder, found | {SCORES: _verify_scores(scores)})
     whole.rows = found["train"].rows if "train" in found else 0
+    whole.finished = whole.finished and not _scores_are_stale(path)
     manifest = scores.load_manifest() or {}
-    for name, count in (("train", "rows"), ("query", "queries")):
+    for name, count in _SCORED.items():
         if manifest.get(count) and name not in found:
             whole.problems[f"{name}/{MANIFEST}"] = "is missing"
     return whole

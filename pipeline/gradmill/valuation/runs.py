@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -86,6 +87,11 @@ def checkpoint_of(run: Run) -> str:
 def fingerprint(run: Run | None) -> str | None:
     """Changes with the run's content, and not with its place."""
     return None if run is None else digest([run.manifest.identity, [part.xxh3 for part in run.parts]])
+
+
+def was_scored(manifest: dict[str, Any], run: Run, role: str = "train") -> bool:
+    """Whether the scores with this manifest come from the run as it is now, and from no other checkpoint."""
+    return bool(manifest["settings"][role] == digest([fingerprint(run)]))
 
 
 def usable_rows(runs: list[Run]) -> np.ndarray:

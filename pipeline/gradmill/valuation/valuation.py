@@ -122,7 +122,7 @@ class Valuation:
             stored = None if config.output.overwrite else Manifest.load(Folder(join(self.root, "train")))
         extras = ["param_norms"] if config.gradient.spec.sketch else []  # a layer's share cannot be read off a sketch
         summary = _SUMMARY_OF_KIND.get(config.task.kind)
-        is_kept = summary in map(str.lower, config.data.keep)
+        is_kept = summary in [name.lower() for name in config.data.keep]
         if summary and not is_kept and (stored is None or summary in stored.extra):
             extras.append(summary)
         return extras

@@ -23,7 +23,7 @@ from gradmill.data.source import Source
 from gradmill.data.sources import open_source
 from gradmill.errors import Refusal, RunFailed, listed
 from gradmill.store.folder import Folder
-from gradmill.store.manifest import MANIFEST, digest
+from gradmill.store.manifest import MANIFEST
 from gradmill.store.reader import Run
 from gradmill.valuation.decisions.choice import RowQueue, choices
 from gradmill.valuation.decisions.config import SelectConfig
@@ -31,7 +31,7 @@ from gradmill.valuation.decisions.source_rows import Chooser, SourceRows
 from gradmill.valuation.folder import SCORES, VALUES
 from gradmill.valuation.history.versions import History
 from gradmill.valuation.previews import data_of, files_of
-from gradmill.valuation.runs import fingerprint
+from gradmill.valuation.runs import was_scored
 from gradmill.valuation.scores import Scores, open_scores
 
 DROPPED = ".dropped.csv"  # after the selection's name. It also marks that as something which `select` may replace.
@@ -59,7 +59,7 @@ def select_from(path: uris.Location, config: SelectConfig, data_path: str | None
     place = str(path) if scores.folder.path == Folder(path).path else uris.join(History(path).current_path(), SCORES)
     beside = uris.join(_split(place)[0], "train")
     recorded = scores.manifest["checkpoints"][0]["train"]
-    train = beside if Folder(beside).exists(MANIFEST) and _was_scored(scores, Run(beside)) else recorded
+    train = beside if Folder(beside).exists(MANIFEST) and was_scored(scores.manifest, Run(beside)) else recorded
     try:
         data = data_of(Run(train), None)
     except LookupError:
@@ -71,7 +71,9 @@ def select_from(path: uris.Location, config: SelectConfig, data_path: str | None
 
 def write_selection(scores: Scores, train: uris.Location, config: SelectConfig, data: DataConfig) -> SelectedRows:
     run = Run(train)
-    if not scores.folder.is_whole() or (len(scores.manifest["checkpoints"]) == 1 and not _was_scored(scores, run)):
+    if not scores.folder.is_whole() or (
+        len(scores.manifest["checkpoints"]) == 1 and not was_scored(scores.manifest, run)
+    ):
         raise Refusal(f"The scores in {scores.folder} are damaged or older than {run.folder}. Score again first.")
     config.check_columns(next(scores.folder.read_table(VALUES)).column_names)
     source = open_source(data, facts=Facts.from_json(run.manifest.facts))
@@ -132,10 +134,6 @@ def _copy_images(run: Run, data: DataConfig, target: Folder, choose: Chooser) ->
         if ".." not in name.split("/"):
             target.delete(name)
     target.write(_COPIES, json.dumps(sorted(chosen)).encode())
-
-
-def _was_scored(scores: Scores, run: Run) -> bool:
-    return bool(scores.manifest["settings"]["train"] == digest([fingerprint(run)]))
 
 
 def _split(location: str) -> tuple[str, str]:
