@@ -112,7 +112,7 @@ def test_checkpoints_statuses_groups_and_cuts_at_random(tmp_path, seed):
     assert_close(values["value"], means.max().to_numpy())
     assert values["best_group"].tolist() == means.idxmax().tolist()
     assert_neighbors(found.neighbors(), scores, ids[usable], query_ids[usable_queries], k)
-    totals = found.totals().fillna("none").set_index("group").sort_index()
+    totals = found.totals().fillna({"group": "none"}).set_index("group").sort_index()
     expected = means.max().groupby([source or "none" for source in sources[usable]]).agg(["sum", "size"])
     assert totals["rows"].to_dict() == expected["size"].to_dict()
     assert_close(totals["value"], expected["sum"].to_numpy())

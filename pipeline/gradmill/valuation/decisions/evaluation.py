@@ -1,6 +1,7 @@
 """`evaluate`: tests the scores by retraining, and writes `evaluation/`."""
 
 import inspect
+import secrets
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -58,7 +59,10 @@ class Evaluation(Output):
                 "Linear datamodeling score: {score:.2f} (95% interval {low:.2f} to {high:.2f}).".format(**self.lds)
             )
         losses = self.curves().pivot_table("query_loss", "share", "selection")
-        lines += ["The queries' mean loss, by the share that is kept:", losses.to_string(float_format="{:.4g}".format)]
+        lines += [
+            "The queries' mean loss, by the share that is kept:",
+            losses.to_string(float_format="{:.4g}".format, na_rep=""),
+        ]
         return "\n".join([*lines, f"Report: {uris.join(str(self.folder), REPORT)}"])
 
     def _plan(self) -> bool:
@@ -129,9 +133,10 @@ def rank_correlation(one: np.ndarray, other: np.ndarray) -> dict[str, float] | N
     return {"score": float(score), "low": float(low), "high": float(high)}
 
 
-def _source_of(train: Any) -> str | None:
+def _source_of(train: Any) -> str:
     """An edit to the function, or to the module that a dotted name leads to, makes the retrainings out of date."""
     function = locate(train)
-    with suppress(OSError, TypeError):  # a notebook's function may have no source
-        return inspect.getsource(inspect.getmodule(function) or function if isinstance(train, str) else function)
-    return None
+    with suppress(OSError, TypeError):
+        module = inspect.getmodule(function) if isinstance(train, str) else None
+        return inspect.getsource(module or function)
+    return secrets.token_hex()  # without a source it cannot be told from another function, so nothing is reused
