@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -60,7 +61,7 @@ def check_pairs(config: ScoreConfig, pairs: list[Pair], one_job: bool = False) -
         if config.preconditioned:
             _check_moment_fits(min(pair.train.manifest.width, config.max_width))
     config.check_columns(first.train.manifest.keep, None if first.query is None else first.query.manifest.keep)
-    for run, names in ((first.train, config.sum_by), (first.query, [config.query_group] if config.query_group else [])):
+    for run, names in ((first.train, config.summed_columns), (first.query, filter(None, [config.query_group]))):
         for name in names:
             if run is not None and not _can_be_text(kind := run.schema.field(name).type):
                 raise Refusal(f"Cannot group by {name}, which holds {kind}. Give a column of texts, numbers or dates.")
@@ -75,9 +76,22 @@ def has_margin(run: Run) -> bool:
     return bool(run.manifest.config.get("task", {}).get("margin"))
 
 
+def checkpoint_of(run: Run) -> str:
+    """The name of a run's weights, as its config gives it. It is empty if the run records no model."""
+    model = run.manifest.config.get("model", {})
+    build = model.get("build")
+    names = [model.get(key) for key in ("checkpoint", "adapter", "pretrained")]
+    return str(next(filter(None, [*names, build.get("_target_") if isinstance(build, dict) else build]), ""))
+
+
 def fingerprint(run: Run | None) -> str | None:
     """Changes with the run's content, and not with its place."""
     return None if run is None else digest([run.manifest.identity, [part.xxh3 for part in run.parts]])
+
+
+def was_scored(manifest: dict[str, Any], run: Run, role: str = "train") -> bool:
+    """Whether the scores with this manifest come from the run as it is now, and from no other checkpoint."""
+    return bool(manifest["settings"][role] == digest([fingerprint(run)]))
 
 
 def usable_rows(runs: list[Run]) -> np.ndarray:
