@@ -7,6 +7,7 @@ COMMANDS = {
     "check": ("check", "compare a few samples' gradients with finite differences"),
     "score": ("run", "value the samples of a finished run"),
     "value": ("run", "extract a training set and a query set, then score"),
+    "ask": ("ask", "show the training samples behind one answer, from a finished `value`"),
     "select": ("select", "write the best rows of the training data, by their scores"),
     "evaluate": ("run", "test the scores by retraining with your own function"),
     "status": ("health", "show a run's progress and failures, also while it runs"),

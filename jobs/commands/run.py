@@ -15,29 +15,31 @@ from ..ray.pool import RayPool
 
 def extract(argv: list[str]) -> None:
     def steps(job: ExtractJob, executor: Executor) -> None:
-        from gradmill.extraction.extraction import Extraction
+        from gradmill.valuation.methods.whitened import extraction_for
 
-        print(extraction := Extraction(job, executor).produce())
+        print(extraction := extraction_for(job, executor).produce())
         require_met(extraction.folder, job.expect.unscored("rows", extraction.plan.manifest.statuses))
 
-    launch("extract", ExtractJob, _with_executor(steps), argv, example="digits")
+    launch("extract", ExtractJob, with_executor(steps), argv, example="digits")
 
 
 def plan(argv: list[str]) -> None:
     def steps(job: EitherJob, executor: Executor) -> None:
-        from gradmill.extraction.extraction import Extraction
         from gradmill.extraction.summary import describe_plan
         from gradmill.valuation.job import ValuationJob
+        from gradmill.valuation.methods.whitened import extraction_for
 
         valuation = ValuationJob(job, executor).valuation if job.is_valuation else None
-        for extraction in valuation.extractions if valuation else [Extraction(job, executor).planned()]:
+        for extraction in valuation.extractions if valuation else [extraction_for(job, executor).planned()]:
             print(describe_plan(extraction.plan), flush=True)
             extraction.plan.check_room()
             print(*extraction.estimate(), sep="\n", flush=True)
         for line in valuation.describe_scoring() if valuation else ():
             print(line)
+        if valuation:
+            valuation.check_room()
 
-    launch("plan", EitherJob, _with_executor(steps), argv, example="digits")
+    launch("plan", EitherJob, with_executor(steps), argv, example="digits")
 
 
 def score(argv: list[str]) -> None:
@@ -46,7 +48,7 @@ def score(argv: list[str]) -> None:
 
         print(Scoring(job, executor).produce().scores.summary())
 
-    launch("score", ScoreJob, _with_executor(steps), argv or ["train=runs/digits"])  # the default extraction's run
+    launch("score", ScoreJob, with_executor(steps), argv or ["train=runs/digits"])  # the default extraction's run
 
 
 def value(argv: list[str]) -> None:
@@ -55,7 +57,7 @@ def value(argv: list[str]) -> None:
 
         print(ValuationJob(job, executor).value(show=print).summary())
 
-    launch("value", ValueJob, _with_executor(steps), argv, example="digits_value")
+    launch("value", ValueJob, with_executor(steps), argv, example="digits_value")
 
 
 def evaluate(argv: list[str]) -> None:
@@ -64,10 +66,10 @@ def evaluate(argv: list[str]) -> None:
 
         print(ValuationJob(job, executor).evaluate(show=print))
 
-    launch("evaluate", ValueJob, _with_executor(steps), argv, example="digits_value")
+    launch("evaluate", ValueJob, with_executor(steps), argv, example="digits_value")
 
 
-def _with_executor(steps: Callable[[Any, Executor], None]) -> Callable[[Any], None]:
+def with_executor(steps: Callable[[Any, Executor], None]) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         kind = InProcess if job.cluster.workers == 0 else RayPool
         with closing(kind(job.cluster, with_bar=sys.stderr.isatty())) as executor:

@@ -27,13 +27,19 @@ log = logging.getLogger(__name__)
 
 
 def launch(
-    command: str, schema: type[Config], run: Callable[[Config], object], argv: list[str], example: str | None = None
+    command: str,
+    schema: type[Config],
+    run: Callable[[Config], object],
+    argv: list[str],
+    example: str | None = None,
+    own: tuple[argparse.ArgumentParser, argparse.Namespace] | None = None,
 ) -> None:
     """Calls `run` with each job's config, once all of them are valid.
 
     `schema` is a dataclass with `output.path` and `validate()`. `example` is the config to use when none is named.
+    `own` is a parser of the command's own options, and the namespace that receives them.
     """
-    options = _parser(command).parse_intermixed_args(argv)
+    options = _parser(command, [own[0]] if own else []).parse_intermixed_args(argv, own[1] if own else None)
     overrides: list[str] = options.arguments
     named = bool(overrides) and (Path(overrides[0]).is_file() or not re.search("=|^~(?!/)", overrides[0]))
     name = overrides.pop(0) if named else example
@@ -73,11 +79,12 @@ def _jobs(schema: type, path: Path | None, overrides: list[str], options: argpar
     return list(zip(configs, environments))
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
+def _parser(command: str, parents: list[argparse.ArgumentParser]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"gradmill {command}",
         usage="%(prog)s [CONFIG] [key=value ...] [options]",
         description=COMMANDS[command][1],
+        parents=parents,
     )
     parser.add_argument("arguments", nargs="*", help="a YAML file or a packaged config's name, then Hydra overrides")
     parser.add_argument(

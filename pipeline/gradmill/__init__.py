@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gradmill.api import ask as ask
     from gradmill.api import evaluate as evaluate
     from gradmill.api import extract as extract
     from gradmill.api import score as score
@@ -35,6 +36,7 @@ _HOMES = {
     "Refusal": "errors",
     "Result": "engine.results",
     "Sketch": "spec",
+    "ask": "api",
     "evaluate": "api",
     "extract": "api",
     "grad": "engine.functional",

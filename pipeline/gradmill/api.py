@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from gradmill.config import ExtractJob, ValueJob
+from gradmill.config import AskJob, ExtractJob, ValueJob
 from gradmill.errors import Refusal
 from gradmill.extraction.expectations import require_met
-from gradmill.extraction.extraction import Extraction
 from gradmill.settings import updated
 from gradmill.stages.config import ClusterConfig
 from gradmill.stages.executor import Executor, InProcess
@@ -28,8 +27,12 @@ from gradmill.valuation.decisions.config import SelectConfig
 from gradmill.valuation.decisions.evaluation import Evaluation
 from gradmill.valuation.decisions.selection import SelectedRows, select_from
 from gradmill.valuation.job import ValuationJob
+from gradmill.valuation.methods.whitened import extraction_for
 from gradmill.valuation.scores import Scores
 from gradmill.valuation.scoring import Scoring
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Device = str | torch.device | None
 
@@ -42,7 +45,7 @@ def extract(config: Location | None = None, *, device: Device = None, **sections
     With no `cluster`, the work runs in this process: on `device`, else on a live model's own, else on a GPU if any.
     """
     with _running(ExtractJob, config, sections, device) as (job, executor):
-        Extraction(job, executor).produce()
+        extraction_for(job, executor).produce()
         run = Run(job.output.path)
         require_met(run.folder, job.expect.unscored("rows", run.manifest.statuses))
         return run
@@ -63,6 +66,19 @@ def evaluate(config: Location | None = None, *, device: Device = None, **section
 def select(scores: Location, *, data: Location | None = None, **options: Any) -> SelectedRows:
     """Does what `gradmill select` does. `options` are the keys of the section `select`, such as to, by and keep."""
     return select_from(scores, updated(SelectConfig(), options), None if data is None else os.fspath(data))
+
+
+def ask(
+    config: Location | None = None, *, input: Any, target: Any = None, device: Device = None, **sections: Any
+) -> "pd.DataFrame":
+    """Does what `gradmill ask` does, for the finished folder of the `value` that takes the same arguments.
+
+    Returns `sample_id`, `score`, `rank` and `sample`; for a language model also `tokens`, `token_scores` and `marked`.
+    """
+    from gradmill.valuation.methods.asking import answer  # it imports pandas
+
+    with _running(AskJob, config, sections, device) as (job, executor):
+        return answer(job, executor, input, target)
 
 
 def score(
@@ -99,9 +115,10 @@ def _running(
             job = updated(job, given)
         job.validate()
         model = job.model.build
+        changes_weights = bool(job.model.checkpoint or job.model.checkpoints or job.model.adapter)
         for module in (model, job.task.criterion, job.task.loss):
             if isinstance(module, nn.Module):
-                stack.enter_context(borrowed(module, changes_weights=bool(job.model.checkpoint or job.model.adapter)))
+                stack.enter_context(borrowed(module, changes_weights))
 
         on_ray = job.cluster.workers != 0 and ("cluster" in given or (job.cluster != ClusterConfig() and not device))
         if on_ray and device:
@@ -144,7 +161,8 @@ def _random_state_kept() -> Iterator[None]:
 def _model(given: Any) -> Any:
     keys = dict(given) if isinstance(given, Mapping) else {"pretrained" if _is_path(given) else "build": given}
     if isinstance(live := keys.get("build"), nn.Module):  # it replaces all that a file says of the weights
-        return {"pretrained": None, "adapter": None, "checkpoint": None, "options": {}, "dtype": dtype_of(live)} | keys
+        unset = dict.fromkeys(("pretrained", "adapter", "checkpoint", "checkpoints"))
+        return unset | {"options": {}, "dtype": dtype_of(live)} | keys
     return _one_of(keys, "build", "pretrained")
 
 

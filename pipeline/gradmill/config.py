@@ -41,13 +41,21 @@ class ValueJob(_OnCluster, ValuationConfig):
 
 
 @dataclass
+class AskJob(ValueJob):
+    def validate(self) -> None:
+        """The method may be left to the folder, so `score` is checked once that has been read."""
+        self.validate_sections()
+        self.cluster.validate()
+
+
+@dataclass
 class EitherJob(ValueJob):
     """For the commands that take the config of `extract` as well as that of `value`."""
 
     @property
     def is_valuation(self) -> bool:
         asked = self.query or self.output.history or self.model.fit_head or self.select.is_set
-        return bool(asked) or self.score != ValuationConfig().score
+        return bool(asked or self.model.checkpoints) or self.score != ValuationConfig().score
 
     def validate(self) -> None:
         (ValuationConfig if self.is_valuation else ExtractionConfig).validate(self)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,10 @@ import torch
 
 from gradmill.data.rows import InputRows
 from gradmill.engine.engine import Engine
-from gradmill.engine.layout import Layout
-from gradmill.engine.reduce.reducer import reducer_for
 from gradmill.engine.results import Result
 from gradmill.errors import GradmillError, SampleTooLarge, is_resource_error
 from gradmill.extraction.faults import is_device_fault, suspecting
+from gradmill.extraction.preconditioning import reducer_of
 from gradmill.extraction.setup import Setup
 from gradmill.spec import SUMMARIES
 from gradmill.stages.worker import Worker
@@ -31,7 +29,7 @@ class RowMaker:
     """`memory` limits what a chunk may use, in bytes."""
 
     def __init__(self, setup: Setup, worker: Worker, memory: int | None = None) -> None:
-        output, spec = setup.config.output, replace(setup.config.gradient.spec, names=setup.names)
+        output = setup.config.output
         self.faults = setup.faults
         self.source, self.task = setup.task_on(worker)
         self.needs_audit = False  # set it, and the next batch with a good row is audited
@@ -39,7 +37,7 @@ class RowMaker:
         self._worker, self._extra, self._dtype = worker, list(output.extra), output.dtype
         self._scratch = torch.empty(0)
         model = self.task.model
-        reducer = reducer_for(Layout.select(model, spec.params, spec.exclude, spec.last), spec)
+        reducer = reducer_of(setup, model)
         dtype = getattr(torch, self._dtype)
         # A summary passes through the engine in front of the model's output, so it follows its row wherever that goes.
         self._summary = next((name for name in self._extra if name in SUMMARIES), None)

@@ -1,13 +1,17 @@
 """The `gradient` section of a config, and the sections of an extraction together."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradmill.data.config import DataConfig
+from gradmill.data.config import DataConfig, check_choice
 from gradmill.errors import Refusal
 from gradmill.spec import CLASS_PREDICTION, TOKEN_COUNT, GradientSpec, Sketch, form_named
 from gradmill.store.config import OWN_COLUMNS, OutputConfig
 from gradmill.tasks.config import LANGUAGE_KINDS, ModelConfig, TaskConfig
+
+# A multiple of each parameter's mean moment, chosen on a language model and two classifiers together.
+KRONECKER_DAMPING = 1.0
 
 
 @dataclass
@@ -18,6 +22,27 @@ class GradientConfig:
     form: str = "full"  # full | sketch | norm
     dim: int = 4096  # the sketch's width
     seed: int = 0  # of the sketch's projection
+    precondition: str | None = None  # kronecker | adam: applied before a row is flattened or sketched
+    curvature: str | None = None  # the folder of a fitted curvature to use, instead of fitting one
+    damping: float | None = None  # of precondition=kronecker: a multiple of each parameter's mean moment
+    optimizer_state: str | None = None  # for adam: a saved optimizer; by default the one beside the checkpoint
+
+    @property
+    def plain(self) -> "GradientConfig":
+        return replace(self, precondition=None, curvature=None, damping=None, optimizer_state=None)
+
+    @property
+    def for_queries(self) -> "GradientConfig":
+        """Adam's update is a training sample's, and is compared with a query's plain gradient."""
+        return self if self.precondition == "kronecker" else self.plain
+
+    @property
+    def fits_curvature(self) -> bool:
+        return self.precondition == "kronecker" and self.curvature is None
+
+    @property
+    def chosen_damping(self) -> float:
+        return KRONECKER_DAMPING if self.damping is None else self.damping
 
     @property
     def patterns(self) -> list[Any] | None:
@@ -43,6 +68,13 @@ class GradientConfig:
             raise Refusal(f"gradient.last is {self.last}. Give a number of layers, 1 or more.")
         if self.dim < 1:
             raise Refusal(f"gradient.dim is {self.dim}. Give the sketch's width, 1 or more.")
+        check_choice("gradient.precondition", self.precondition, ("kronecker", "adam"))
+        if self.precondition and not self.spec.form.has_gradient:
+            raise Refusal("gradient.form=norm stores no rows to precondition. Set it to sketch or full.")
+        if self.damping is not None and self.precondition != "kronecker":
+            raise Refusal("gradient.damping is for gradient.precondition=kronecker. Scores have score.damping.")
+        if not 0 < self.chosen_damping < math.inf:
+            raise Refusal(f"gradient.damping is {self.damping}. Give a positive number, or leave it out.")
 
 
 @dataclass
@@ -54,6 +86,15 @@ class ExtractionConfig:
     output: OutputConfig = field(default_factory=OutputConfig)
 
     def validate(self) -> None:
+        self.validate_sections()
+        if self.model.checkpoints is not None:
+            raise Refusal("model.checkpoints is for `value`. A run has one set of weights: set model.checkpoint.")
+        for key, needed in (("curvature", "kronecker"), ("optimizer_state", "adam")):
+            if getattr(self.gradient, key) is not None and self.gradient.precondition != needed:
+                raise Refusal(f"gradient.{key} is set, and only gradient.precondition={needed} reads it.")
+
+    def validate_sections(self) -> None:
+        """The checks that hold for `value` too."""
         for section in (self.model, self.data, self.task, self.gradient, self.output):
             section.validate()
         if "token_gradient" in self.output.extra and self.gradient.spec.form.has_slices:
@@ -61,6 +102,8 @@ class ExtractionConfig:
                 "output.extra=[token_gradient] would store a full gradient for every token. "
                 "Set gradient.form=sketch or gradient.form=norm."
             )
+        if "token_gradient" in self.output.extra and self.gradient.precondition:
+            raise Refusal("output.extra=[token_gradient] cannot be preconditioned. Leave out one of the two.")
         for name, kinds in ((CLASS_PREDICTION, ("classification",)), (TOKEN_COUNT, LANGUAGE_KINDS)):
             if name in self.output.extra and self.task.kind not in kinds:
                 raise Refusal(f"output.extra=[{name}] is for task.kind={' or '.join(kinds)}, not {self.task.kind}.")

@@ -60,6 +60,7 @@ class Extraction(Output):
         return self.plan.up_to_date
 
     def _fill(self, lock: Lock, claim: Claim) -> None:
+        assert not self.config.gradient.fits_curvature, "a WhitenedExtraction fits it first"
         self._begin(lock)
         try:
             self.seconds = self.executor.run(self._shards(claim))

@@ -44,6 +44,10 @@ def settings_of(config: ExtractionConfig) -> dict[str, Any]:
         for key, value in given[section].items()
         if key not in incidental and value != defaults[section][key]
     }
+    if config.gradient.precondition:
+        settings["gradient.precondition"] = config.gradient.precondition
+    if config.gradient.precondition == "kronecker":
+        settings["gradient.damping"] = config.gradient.chosen_damping
     return dict(sorted(settings.items()))
 
 
@@ -74,6 +78,8 @@ def config_differences(stored: Manifest, config: ExtractionConfig) -> list[str]:
 def model_differences(stored: Manifest, new: Manifest) -> list[str]:
     """Those that show once the model is loaded and the data described."""
     found = [f"the {kind} changed" for kind in stored.other_fingerprints(new)]
+    if stored.fingerprints.get("preconditioner") != new.fingerprints.get("preconditioner"):
+        found.append("the curvature or the optimizer's state that preconditions the rows changed, or is gone")
     if stored.layout != new.layout:
         before, now = ([entry.name for entry in manifest.layout] for manifest in (stored, new))
         changes = {"no longer": set(before) - set(now), "now also": set(now) - set(before)}

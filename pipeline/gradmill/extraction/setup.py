@@ -8,12 +8,16 @@ from gradmill import uris
 from gradmill.data.facts import Facts
 from gradmill.data.source import Source
 from gradmill.data.sources import open_source
+from gradmill.errors import Refusal
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.faults import DeviceFaults
 from gradmill.stages.worker import Worker
 from gradmill.targets import as_json
+from gradmill.tasks import fingerprints
 from gradmill.tasks.models.loading import LoadedModel, load
 from gradmill.tasks.task import Task
+
+_GRADIENT_PATHS = ("curvature", "optimizer_state")
 
 
 @dataclass
@@ -31,6 +35,16 @@ class Setup:
     def model_on(self, worker: Worker) -> LoadedModel:
         model, task = self.config.model, self.config.task
         return worker.keep("model", as_json([model, task]), lambda: load(model, task, worker.devices, self.quiet))
+
+    def check_weights(self, worker: Worker, expected: str) -> None:
+        """`expected` is the fingerprint of the weights that the job was planned with."""
+        module = self.model_on(worker).module
+        key = id(module), as_json(self.config.model)  # a live module stays the same object under every checkpoint
+        if worker.keep("weights", key, lambda: fingerprints.of_weights(module)) != expected:
+            raise Refusal(
+                "A worker loaded other weights than the driver did. The checkpoint changed during the run, differs "
+                "between nodes, or model.build gives other weights each time."
+            )
 
     def task_on(self, worker: Worker) -> tuple[Source, Task]:
         config, loaded = self.config, self.model_on(worker)
@@ -57,6 +71,6 @@ def with_absolute_paths(config: ExtractionConfig) -> ExtractionConfig:
         replace(config.model, **local),
         replace(config.data, path=_absolute(config.data.path)),
         config.task,
-        config.gradient,
+        replace(config.gradient, **{key: _absolute(getattr(config.gradient, key)) for key in _GRADIENT_PATHS}),
         replace(config.output, path=uris.absolute(str(config.output.path))),
     )

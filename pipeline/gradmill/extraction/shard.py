@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradmill.data.rows import InputRows
 from gradmill.data.shards import Shard
-from gradmill.errors import Refusal, RunFailed, is_out_of_memory, readable
+from gradmill.errors import RunFailed, is_out_of_memory, readable
 from gradmill.extraction.compute import RowMaker
 from gradmill.extraction.faults import DeviceFaults
 from gradmill.extraction.setup import Setup
@@ -23,7 +23,6 @@ from gradmill.store.manifest import part_key
 from gradmill.store.parts import Part, recover
 from gradmill.store.rows import OutputRows
 from gradmill.store.writer import PartFormat, PartWriter
-from gradmill.tasks import fingerprints
 from gradmill.tasks.task import Encoded
 
 Windows = Generator[tuple[InputRows, Encoded | None], None, None]
@@ -76,13 +75,9 @@ class ShardWork:
         spec.claim.check_shared()
         self._spec, self._folder = spec, Folder(spec.claim.path)
         model, memory, device = spec.setup.model_on(worker).module, worker.memory, worker.device
-        if worker.keep("weights", id(model), lambda: fingerprints.of_weights(model)) != spec.weights:
-            raise Refusal(
-                "A worker loaded other weights than the driver did. The checkpoint changed during the run, differs "
-                "between nodes, or model.build gives other weights each time."
-            )
+        spec.setup.check_weights(worker, spec.weights)
         if memory is not None and device == "cpu":
-            memory -= model_bytes(model)
+            memory -= model_bytes(model) * (3 if spec.setup.config.gradient.precondition else 1)
         self._memory, self._worker = memory, worker
         self._window_rows = min(window_rows(spec.row_bytes, memory, device), spec.most_rows)
         if memory is not None and device == "cpu":

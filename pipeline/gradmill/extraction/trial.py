@@ -9,6 +9,7 @@ from gradmill.engine.layout import Layout
 from gradmill.errors import AuditFailed, Refusal, SampleTooLarge, is_out_of_memory
 from gradmill.extraction.compute import RowMaker
 from gradmill.extraction.faults import suspecting
+from gradmill.extraction.preconditioning import preconditioner_fingerprint
 from gradmill.extraction.response import calls_of, responses
 from gradmill.extraction.setup import Setup
 from gradmill.extraction.sizes import model_bytes
@@ -45,7 +46,8 @@ class Trial:
 def describe_model(setup: Setup, stored: list[Parameter], worker: Worker) -> ModelDescription:
     """A library may rename a parameter between its releases. It then keeps the name in the `stored` layout."""
     loaded, spec = setup.model_on(worker), setup.config.gradient.spec
-    layout = [Parameter.of(entry) for entry in Layout.select(loaded.module, spec.params, spec.exclude, spec.last)]
+    selected = Layout.select(loaded.module, spec.params, spec.exclude, spec.last)
+    layout = [Parameter.of(entry) for entry in selected]
     present = {name for name, _ in loaded.module.named_parameters(remove_duplicate=False)}
     renamed = {now.name: before.name for now, before in zip(layout, stored) if now.name != before.name}
     same_shapes = [entry.shape for entry in layout] == [entry.shape for entry in stored]
@@ -54,6 +56,8 @@ def describe_model(setup: Setup, stored: list[Parameter], worker: Worker) -> Mod
     else:
         renamed = {}
     marks = fingerprints.of_model(loaded, setup.config.model.build is not None, renamed)
+    if mark := preconditioner_fingerprint(setup.config, loaded.module, selected, layout, marks["weight values"]):
+        marks["preconditioner"] = mark
     weights = sum(parameter.numel() for parameter in loaded.module.parameters())
     return ModelDescription(layout, marks, weights, model_bytes(loaded.module), list(loaded.warnings))
 

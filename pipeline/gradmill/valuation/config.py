@@ -7,24 +7,33 @@ from typing import Any
 
 from gradmill.data.config import DataConfig, check_choice
 from gradmill.errors import Refusal
-from gradmill.extraction.config import ExtractionConfig
+from gradmill.extraction.config import KRONECKER_DAMPING, ExtractionConfig
 from gradmill.extraction.expectations import ExpectConfig
 from gradmill.settings import updated
 from gradmill.tasks.config import LANGUAGE_KINDS
 from gradmill.valuation.decisions.config import EvaluateConfig, SelectConfig
 
-METHODS = ("influence", "dot", "cosine", "trak")
+METHODS = ("influence", "dot", "cosine", "trak", "kronecker", "less")
 MOMENTS = ("plain", "balanced")
 # A multiple of the mean eigenvalue. Against real retraining, the best lay between 1 and 4 for every model tried.
 DEFAULT_DAMPING = 2.0
 OWN_COLUMNS = ("self_influence", "value", "best_group")
 
 
+@dataclass(frozen=True)
+class FitOptions:
+    """How a Kronecker-factored curvature is fitted."""
+
+    moment: str = "balanced"
+    rows: int = 50_000  # of a larger training set, a sample of so many is used
+
+
 @dataclass
 class ScoreOptions:
-    method: str = "influence"  # influence | dot | cosine | trak
+    method: str = "influence"  # influence | dot | cosine | trak | kronecker | less
     damping: float | None = None  # a multiple of the moment's mean eigenvalue; chosen by default, and recorded
-    moment: str = "plain"  # or balanced: each gradient enters the moment divided by its norm
+    moment: str | None = None  # plain | balanced, where a gradient enters the moment divided by its norm; by the method
+    fit_rows: int = FitOptions.rows  # kronecker fits its curvature on a sample of at most so many rows
     max_width: int = 8192  # influence and trak hash wider gradients down to this width
     top_k: int = 10  # how many helpful, and how many harmful, samples to list for each query
     sum_by: list[Any] = field(default_factory=list)  # kept columns to sum the values by; a list within crosses them
@@ -38,7 +47,16 @@ class ScoreOptions:
 
     @property
     def chosen_damping(self) -> float:
-        return DEFAULT_DAMPING if self.damping is None else self.damping
+        default = KRONECKER_DAMPING if self.method == "kronecker" else DEFAULT_DAMPING
+        return default if self.damping is None else self.damping
+
+    @property
+    def is_cosine(self) -> bool:
+        return self.method in ("cosine", "less")
+
+    @property
+    def fit_options(self) -> FitOptions:
+        return FitOptions(self.moment or FitOptions.moment, self.fit_rows)
 
     @property
     def crossings(self) -> list[tuple[str, ...]]:
@@ -61,9 +79,10 @@ class ScoreOptions:
             raise Refusal(
                 f"damping is {self.damping}. Give a positive multiple of the mean eigenvalue, or leave it out."
             )
-        for key in ("top_k", "max_width"):
-            if getattr(self, key) < 1:
-                raise Refusal(f"{key} is {getattr(self, key)}. Give 1 or more.")
+        # Only for kronecker do the neighbours cost more than the values.
+        for key, least in (("top_k", 0 if self.method == "kronecker" else 1), ("max_width", 1), ("fit_rows", 1)):
+            if getattr(self, key) < least:
+                raise Refusal(f"{key} is {getattr(self, key)}. Give {least} or more.")
 
     def check_columns(self, train_kept: list[str], query_kept: list[str] | None) -> None:
         """Refuses what the runs' kept columns cannot serve. `query_kept` is None where there is no query."""
@@ -132,10 +151,9 @@ class ValuationConfig(ExtractionConfig):
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
 
     def validate(self) -> None:
-        super().validate()
+        self.validate_sections()
         self.score.validate()
-        if not self.gradient.spec.form.has_gradient:
-            raise Refusal(f"gradient.form={self.gradient.form} stores no gradients to score. Set it to sketch or full.")
+        self._validate_method()
         if self.score.method == "trak" and not self.task.margin:
             raise Refusal("score.method=trak needs margin gradients. Set task.margin=true.")
         if self.model.fit_head and self.task.kind != "classification":
@@ -149,6 +167,33 @@ class ValuationConfig(ExtractionConfig):
             self.select.check_columns(self._value_columns())
         query = self.query_data()
         self.score.check_columns(self.data.keep, query.keep if query else None)
+
+    def _validate_method(self) -> None:
+        gradient, method = self.gradient, self.score.method
+        if not gradient.spec.form.has_gradient and method != "kronecker":
+            raise Refusal(
+                f"gradient.form={gradient.form} stores no gradients to score. Set it to sketch or full, "
+                "or set score.method=kronecker, which needs none."
+            )
+        if method == "less" and gradient.precondition == "kronecker":
+            raise Refusal("score.method=less preconditions by Adam's state. Leave out gradient.precondition.")
+        if gradient.curvature is not None and "kronecker" not in (method, gradient.precondition):
+            raise Refusal("gradient.curvature is for score.method=kronecker or gradient.precondition=kronecker.")
+        if gradient.optimizer_state is not None and method != "less" and gradient.precondition != "adam":
+            raise Refusal("gradient.optimizer_state is for score.method=less or gradient.precondition=adam.")
+        if self.score.duplicates and not gradient.spec.form.has_gradient:
+            raise Refusal("score.duplicates compares stored rows, and gradient.form=norm stores none. Use a sketch.")
+        if self.output.history and gradient.fits_curvature:
+            raise Refusal("output.history cannot keep rows whitened by several fits. Use score.method=kronecker.")
+        for_one_model = {
+            "gradient.curvature": gradient.curvature,
+            "gradient.optimizer_state": gradient.optimizer_state,
+            "model.fit_head": self.model.fit_head,
+            "output.history": self.output.history,
+        }
+        for key, is_set in for_one_model.items():
+            if is_set and self.model.checkpoints is not None:
+                raise Refusal(f"{key} is for one set of weights, and model.checkpoints has several. Leave one out.")
 
     def _value_columns(self) -> list[str]:
         """Those that `values/` will have."""

@@ -77,7 +77,7 @@ def collect_findings(
     changes = changes_between(edition.scores_before, folder) if edition and edition.scores_before else None
     helpful = _leading(folder, lambda table: [table["value"]], EXTREMES) if valued else []
     harmful = _leading(folder, lambda table: [pc.negate(table["value"])], EXTREMES) if valued else []
-    queries = _queries(folder, pair, usable_queries)
+    queries = _queries(folder, pair, usable_queries) if manifest["settings"]["top_k"] else []
     shown = [*suspects, *helpful, *harmful, *(row for query in queries for row in (*query.helpful, *query.harmful))]
     train_data, query_data = data or (None, None)
     ids = {"train": [row["sample_id"] for row in [*shown, *(changes.samples if changes else [])]]}

@@ -21,6 +21,7 @@ TABLES = (VALUES, NEIGHBORS, TOTALS, DUPLICATES, CURVES, SUBSETS)
 SCORES, EVALUATION, HEAD = "scores", "evaluation", "head"  # the folders that a valuation has beside its runs
 HEAD_FILE = "head.safetensors"
 REPORT = "report.html"
+CURVATURE, CHECKPOINTS = "curvature", "checkpoints"  # also beneath the folder of `value`
 
 
 class ScoresFolder(WorkFolder):

@@ -24,14 +24,14 @@ def store_whitener(
     for moment in moments:
         total += moment
     total /= train.manifest.statuses[Status.OK]
-    whitener, ridge = _whitener(total, spec.config.chosen_damping)
+    whitener, ridge = whitener_of(total, spec.config.chosen_damping)
     folder.write_arrays(spec.whitener_of(checkpoint), {"whitener": whitener, "ridge": ridge})
     for part in ranges:
         folder.delete(f"{WORK}/{part.result}")
 
 
 def write_neighbors(folder: ScoresFolder, spec: ScoringSpec, pair: Pair, ranges: list[RowRange]) -> None:
-    if pair.query is None:
+    if pair.query is None or not spec.config.top_k:
         return
     helpful, helpful_rows = _leaders(folder, spec, ranges, "helpful", sign=1)
     harmful, harmful_rows = _leaders(folder, spec, ranges, "harmful", sign=-1)
@@ -48,7 +48,7 @@ def write_neighbors(folder: ScoresFolder, spec: ScoringSpec, pair: Pair, ranges:
 def layer_squares(folder: ScoresFolder, train: Run, ranges: list[RowRange]) -> dict[str, float]:
     """The squared norms of the training gradients, summed for each layer. Empty where the run cannot tell."""
     squares = np.zeros(len(train.layout))
-    if train.manifest.row_form.has_slices:
+    if train.manifest.row_form.has_slices and "param_norms" not in train.manifest.extra:
         for found in _results(folder, ranges):
             squares += found["layers"]
     elif "param_norms" in train.manifest.extra:
@@ -61,7 +61,7 @@ def layer_squares(folder: ScoresFolder, train: Run, ranges: list[RowRange]) -> d
     return layers if squares.any() else {}
 
 
-def _whitener(moment: np.ndarray, damping: float) -> tuple[np.ndarray, float]:
+def whitener_of(moment: np.ndarray, damping: float) -> tuple[np.ndarray, float]:
     """The lower-triangular W with W.T @ W = inverse(moment + ridge), and that ridge. Overwrites `moment`."""
     mean_eigenvalue = float(moment.diagonal().mean(dtype=np.float64))
     if not np.finfo(moment.dtype).tiny < mean_eigenvalue < np.inf:

@@ -6,11 +6,12 @@ from typing import Any
 
 from gradmill import uris
 from gradmill.store import health
+from gradmill.store.curvature import CurvatureFolder
 from gradmill.store.folder import Folder
 from gradmill.store.lock import holder
 from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
 from gradmill.store.reader import Run
-from gradmill.valuation.folder import HEAD, SCORES, ScoresFolder
+from gradmill.valuation.folder import CHECKPOINTS, CURVATURE, HEAD, SCORES, ScoresFolder
 from gradmill.valuation.history.versions import VERDICT, VERSIONS, History, Version
 from gradmill.valuation.runs import was_scored
 
@@ -86,7 +87,14 @@ def _holds_scores(folder: Folder) -> bool:
 
 
 def _holds_valuation(folder: Folder) -> bool:
-    return not folder.exists(MANIFEST) and any(folder.exists(f"{name}/{MANIFEST}") for name in ("train", SCORES, HEAD))
+    names = [*_beneath(folder, "train", CURVATURE), SCORES, HEAD]
+    return not folder.exists(MANIFEST) and any(folder.exists(f"{name}/{MANIFEST}") for name in names)
+
+
+def _beneath(folder: Folder, *names: str) -> list[str]:
+    """The subfolders of these names that have a manifest, directly or for each of `model.checkpoints`."""
+    places = ["", *(f"{CHECKPOINTS}/{name}/" for name in sorted(folder.entries(CHECKPOINTS)))]
+    return [place + name for place in places for name in names if folder.exists(f"{place}{name}/{MANIFEST}")]
 
 
 def _last_number(history: History) -> int:
@@ -107,12 +115,12 @@ def _scores_status(folder: ScoresFolder) -> dict[str, Any]:
 
 def _valuation_status(path: uris.Location) -> ValuationStatus:
     folder = Folder(path)
-    runs = {name: health.status(uris.join(path, name)) for name in _RUNS if folder.exists(f"{name}/{MANIFEST}")}
+    runs = {name: health.status(uris.join(path, name)) for name in _beneath(folder, *_RUNS)}
     scores = _scores_status(ScoresFolder(uris.join(path, SCORES)))
     if scores["state"] == "finished" and _scores_are_stale(path):
         scores["state"] = "stopped"
     states = {scores["state"], *(run.state for run in runs.values())}
-    if holder(Folder(uris.join(path, HEAD))):
+    if any(holder(Folder(uris.join(path, name))) for name in (HEAD, *_beneath(folder, CURVATURE))):
         states.add("running")
     state = next(state for state in ("running", "damaged", "stopped", "finished") if state in states)
     failures = json.loads(folder.read(VERDICT) or b"[]")
@@ -124,6 +132,8 @@ def _scores_are_stale(path: uris.Location) -> bool:
     """As they are when a job has extracted anew, and stopped before it scored."""
     manifest = ScoresFolder(uris.join(path, SCORES)).load_manifest() or {}
     scored = [name for name, count in _SCORED.items() if manifest.get(count)]
+    if len(manifest.get("checkpoints", ())) > 1:  # their runs lie beneath checkpoints/
+        return False
     present = [name for name in scored if Folder(path).exists(f"{name}/{MANIFEST}")]
     return not all(was_scored(manifest, Run(uris.join(path, name)), name) for name in present)
 
@@ -146,13 +156,16 @@ def _verify_scores(folder: ScoresFolder) -> health.Verification:
 
 def _verify_valuation(path: uris.Location) -> health.Verification:
     folder, scores = Folder(path), ScoresFolder(uris.join(path, SCORES))
-    found = {name: health.verify(uris.join(path, name)) for name in _RUNS if folder.exists(f"{name}/{MANIFEST}")}
+    found = {name: health.verify(uris.join(path, name)) for name in _beneath(folder, *_RUNS)}
     whole = _joined(folder, found | {SCORES: _verify_scores(scores)})
-    whole.rows = found["train"].rows if "train" in found else 0
+    whole.rows = max((each.rows for name, each in found.items() if name.endswith("train")), default=0)
+    for name in _beneath(folder, CURVATURE):
+        damaged = CurvatureFolder(uris.join(path, name)).damaged()
+        whole.problems |= {f"{name}/{file}": fault for file, fault in damaged.items()}
     whole.finished = whole.finished and not _scores_are_stale(path)
     manifest = scores.load_manifest() or {}
     for name, count in _SCORED.items():
-        if manifest.get(count) and name not in found:
+        if manifest.get(count) and sum(place.endswith(name) for place in found) < len(manifest["checkpoints"]):
             whole.problems[f"{name}/{MANIFEST}"] = "is missing"
     return whole
 

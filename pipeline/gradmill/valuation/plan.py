@@ -78,4 +78,7 @@ def moment_rows(config: ScoreConfig, run: Run) -> int:
 
 def score_rows(config: ScoreConfig, run: Run, queries: int) -> int:
     """The work on a range may have to read the queries anew, so it has at least as many rows as they do."""
+    if config.method == "kronecker":  # a row costs as much as its extraction, and each query as much as two rows
+        like_a_part = max(part.rows for part in run.parts)
+        return config.output.shard_rows or min(_MOST_ROWS, max(like_a_part, 8 * queries if config.top_k else 0))
     return config.output.shard_rows or min(_MOST_ROWS, max(_RANGE_NUMBERS // run.manifest.width, queries, 1))

@@ -53,7 +53,7 @@ class Previews:
             if target and target not in self.kept:
                 # The same source, with the target in the input's place.
                 source = open_source(replace(data, shape=None), facts=replace(facts, input=target, images=[]))
-                self.targets = {id: _as_text(found) for id, found in source.fetch(ids).items()}
+                self.targets = {id: as_text(found) for id, found in source.fetch(ids).items()}
         except Exception as error:
             self.notice = redact(f"The samples of {run.folder} are shown by id alone: {error}")
             log.warning("%s", self.notice)
@@ -74,7 +74,7 @@ class Previews:
 def preview(sample: Any) -> str | Picture:
     if isinstance(sample, np.ndarray) and (pixels := _pixels(sample)) is not None:
         return _picture(require("PIL.Image", "Showing images").fromarray(pixels))
-    return _picture(sample) if hasattr(sample, "thumbnail") else _as_text(sample)
+    return _picture(sample) if hasattr(sample, "thumbnail") else as_text(sample)
 
 
 def shortened(text: str, most: int) -> str:
@@ -82,7 +82,7 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-most // 3 :]}"
 
 
-def _as_text(sample: Any) -> str:
+def as_text(sample: Any) -> str:
     if not isinstance(sample, np.ndarray | np.generic):
         return shortened(str(sample), _CHARACTERS)
     first = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in np.ravel(sample)[:_NUMBERS].tolist()]

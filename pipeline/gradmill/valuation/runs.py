@@ -36,12 +36,19 @@ def open_pairs(config: ScoreConfig) -> list[Pair]:
 
 def check_pairs(config: ScoreConfig, pairs: list[Pair], one_job: bool = False) -> None:
     """The runs of `one_job` have both been checked against its model already."""
-    first = pairs[0]
+    first, needs_gradients = pairs[0], config.method != "kronecker"
+    if not (needs_gradients or one_job):
+        raise Refusal("method=kronecker needs the model, and not only its runs. Use `gradmill value`.")
     for pair in pairs:
-        _check_run(pair.train)
+        if config.method == "less" and pair.train.manifest.settings.get("gradient.precondition") != "adam":
+            raise Refusal(
+                f"method=less needs Adam's updates, and {pair.train.folder} holds plain gradients. "
+                "Extract it with gradient.precondition=adam, or use `gradmill value`."
+            )
+        _check_run(pair.train, needs_gradients)
         _check_same_samples(first.train, pair.train)
         if pair.query is not None and first.query is not None:
-            _check_run(pair.query)
+            _check_run(pair.query, needs_gradients)
             _check_same_samples(first.query, pair.query)
             differences = list(_differences(pair.train.manifest, pair.query.manifest))
             if not (differences or one_job or _respond_alike(pair.train, pair.query)):
@@ -123,7 +130,7 @@ def _respond_alike(train: Run, query: Run) -> bool:
     return all(np.linalg.norm(a - b) <= allowed * np.linalg.norm(a) + 1e-12 for a, b in pairs)
 
 
-def _check_run(run: Run) -> None:
+def _check_run(run: Run, needs_gradients: bool) -> None:
     manifest = run.manifest
     if manifest.kind == "recording":
         raise Refusal(
@@ -132,7 +139,7 @@ def _check_run(run: Run) -> None:
         )
     if not run.finished:
         raise Refusal(f"{run.folder} is unfinished. Run its extraction again, which resumes, and then score it.")
-    if not manifest.row_form.has_gradient:
+    if needs_gradients and not manifest.row_form.has_gradient:
         raise Refusal(
             f"{run.folder} holds norms only, and scoring needs gradients. Extract with gradient.form=sketch or full."
         )
@@ -172,6 +179,10 @@ def _differences(train: Manifest, query: Manifest) -> Iterator[str]:
         one, other = train.settings.get(key), query.settings.get(key)
         if key.startswith("model.") and one != other and LIVE not in (one, other):
             yield f"{key}: {one!r} and {other!r}"
+    kinds = [manifest.settings.get("gradient.precondition") for manifest in (train, query)]
+    marks = [manifest.fingerprints.get("preconditioner") for manifest in (train, query)]
+    if kinds != ["adam", None] and marks[0] != marks[1]:  # Adam's update is compared with a plain gradient
+        yield f"gradient.precondition: {kinds[0]} and {kinds[1]}, and not by one curvature or optimizer"
     layouts = [[f"{entry.name}{list(entry.shape)}" for entry in manifest.layout] for manifest in (train, query)]
     if layouts[0] != layouts[1]:
         alone = sorted(set(layouts[0]) ^ set(layouts[1]))

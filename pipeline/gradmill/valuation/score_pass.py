@@ -25,6 +25,7 @@ class ScoreWork(BlockWork):
     def __init__(self, spec: ScoringSpec, claim: Claim, worker: Worker) -> None:
         super().__init__(spec, worker)
         self.claim, self.folder = claim, ScoresFolder(claim.path)
+        self.groups = spec.groups  # of each row of scores
         self.memory = min(worker.memory or 2**31, free_memory(torch.device(self.device)))
         # With one checkpoint and one block of queries, which is the usual case, each is prepared once.
         self._whitener = lru_cache(1)(self._load_whitener)
@@ -36,23 +37,10 @@ class ScoreWork(BlockWork):
         sums = self._zeros(len(self.spec.group_names), part.rows)
         layers = self._zeros(len(self.pairs[0].train.layout))
         columns = torch.from_numpy(np.flatnonzero(usable)).to(self.device)
-        groups = torch.from_numpy(self.spec.groups).to(self.device)
+        groups = torch.from_numpy(self.groups).to(self.device)
         found: dict[str, list[Tensor]] = {"helpful": [], "helpful_rows": [], "harmful": [], "harmful_rows": []}
-        blocks = self._query_blocks(part)
-        for first, last in blocks:
-            tile = torch.zeros(last - first, part.rows, dtype=self.dtype, device=self.device)
-            for checkpoint, pair in enumerate(self.pairs):
-                for positions, block in self.blocks(pair.train, part.start, part.stop):
-                    places = positions - part.start
-                    rows = self.narrowed(block, pair.train)
-                    if first == 0:
-                        own.index_add_(0, places, self._self_influence(rows, checkpoint), alpha=pair.weight)
-                    if first == 0 and checkpoint == 0 and pair.train.manifest.row_form.has_slices:
-                        layers += _layer_squares(block, pair.train)
-                    if last > first:
-                        scores = self._queries(checkpoint, first, last) @ self._normalized(rows).T
-                        _add_columns(tile, places, scores, pair.weight)
-                    self.worker.progress(len(rows) // (len(blocks) * len(self.pairs)))
+        for first, last in self._query_blocks(part):
+            tile = self._scores(part, usable, first, last, own, layers)
             if factor is not None:
                 tile *= factor.to(tile.dtype)
             for group in groups[first:last].unique():
@@ -68,6 +56,24 @@ class ScoreWork(BlockWork):
         self._write_values(part, table, usable, own if factor is None else own * factor, sums)
         results = {name: torch.cat(parts) for name, parts in found.items()} | {"layers": layers}
         return {name: tensor.cpu().numpy() for name, tensor in results.items()}
+
+    def _scores(self, part: RowRange, usable: np.ndarray, first: int, last: int, own: Tensor, layers: Tensor) -> Tensor:
+        """The scores of a block of queries, [queries, rows]. The first block also adds to `own` and `layers`."""
+        passes = len(self._query_blocks(part)) * len(self.pairs)
+        tile = torch.zeros(last - first, part.rows, dtype=self.dtype, device=self.device)
+        for checkpoint, pair in enumerate(self.pairs):
+            for positions, block in self.blocks(pair.train, part.start, part.stop):
+                places = positions - part.start
+                rows = self.narrowed(block, pair.train)
+                if first == 0:
+                    own.index_add_(0, places, self._self_influence(rows, checkpoint), alpha=pair.weight)
+                if first == 0 and checkpoint == 0 and pair.train.manifest.row_form.has_slices:
+                    layers += layer_squares(block, pair.train)
+                if last > first:
+                    scores = self._queries(checkpoint, first, last) @ self._normalized(rows).T
+                    _add_columns(tile, places, scores, pair.weight)
+                self.worker.progress(len(rows) // passes)
+        return tile
 
     def _scalars(self, part: RowRange) -> tuple[pa.Table, np.ndarray, Tensor | None]:
         """The columns that `values` starts with, which rows have a gradient at every checkpoint, and TRAK's factor."""
@@ -133,7 +139,7 @@ class ScoreWork(BlockWork):
         return torch.cat(blocks)
 
     def _normalized(self, rows: Tensor) -> Tensor:
-        return algebra.divide_rows(rows, algebra.row_norms(rows)) if self.config.method == "cosine" else rows
+        return algebra.divide_rows(rows, algebra.row_norms(rows)) if self.config.is_cosine else rows
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self.device)
@@ -147,6 +153,6 @@ def _add_columns(tile: Tensor, places: Tensor, scores: Tensor, weight: float) ->
         tile.index_add_(1, places, scores, alpha=weight)
 
 
-def _layer_squares(block: Tensor, run: Run) -> Tensor:
+def layer_squares(block: Tensor, run: Run) -> Tensor:
     slices = (block[:, entry.offset : entry.offset + entry.size] for entry in run.layout)
     return torch.stack([torch.linalg.vector_norm(each, dim=1).double().square().sum() for each in slices])

@@ -45,7 +45,7 @@ class Scores:
 
     def neighbors(self) -> "pd.DataFrame":
         """Each query's most helpful and most harmful samples."""
-        return self._frame(NEIGHBORS, "a query")
+        return self._frame(NEIGHBORS, "a query, and a top_k above 0")
 
     def totals(self) -> "pd.DataFrame":
         """The values summed by the columns of `sum_by`."""

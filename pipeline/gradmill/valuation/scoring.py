@@ -1,10 +1,10 @@
 """One scoring job from the driver's side: what is refused, what is left to do, and how the results come together."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,23 +30,35 @@ from gradmill.valuation.runs import Pair, check_pairs, fingerprint, open_pairs, 
 from gradmill.valuation.scores import Scores
 from gradmill.valuation.totals import write_totals
 
+if TYPE_CHECKING:
+    from gradmill.valuation.methods.kronecker import FittedModel
+
 log = logging.getLogger(__name__)
 MOST_GROUPS = 1000
 _WORKER_BYTES = 1500 * 10**6
+_MOST_WEIGHTS_IN_A_COLUMN = 100  # scores predicted retraining well at 27, and half as well at 600
 
 Data = tuple[DataConfig, DataConfig | None]  # of the training set and of the queries
 
 
 class Scoring(Output):
-    """`value` gives `data`: the report finds the samples there, and scores that are out of date are replaced."""
+    """`value` gives `data`: the report finds the samples there, and scores that are out of date are replaced.
+
+    For `kronecker` it also gives each checkpoint's model.
+    """
 
     folder: ScoresFolder
 
     def __init__(
-        self, config: ScoreConfig, executor: Executor, data: Data | None = None, edition: Edition | None = None
+        self,
+        config: ScoreConfig,
+        executor: Executor,
+        data: Data | None = None,
+        edition: Edition | None = None,
+        models: Sequence["FittedModel"] = (),
     ) -> None:
         ScoreConfig.validate(config)
-        self.config, self.data, self.edition = config, data, edition
+        self.config, self.data, self.edition, self.models = config, data, edition, list(models)
         self.pairs = open_pairs(config)
         check_pairs(config, self.pairs, one_job=data is not None)
         super().__init__(ScoresFolder(str(config.output.path)), str(config.output.path), executor)
@@ -98,12 +110,13 @@ class Scoring(Output):
         for part in ranges:
             if part.result in saved and table_part(VALUES, part.index) not in written:
                 self.folder.delete(f"{WORK}/{part.result}")
-        self._run("Scoring", claim, partial(_score_work, self.spec, claim), ranges)
+        self._run("Scoring", claim, partial(_score_work, self.spec, self.models, claim), ranges)
         return ranges
 
     def _run(self, title: str, claim: Claim, prepare: Callable[[Worker], Work], ranges: list[RowRange]) -> None:
-        is_brief = self.spec.is_small and len(ranges) == 1
-        self.executor.run(saved_stage(title, claim, prepare, ranges, footprint=_WORKER_BYTES, is_brief=is_brief))
+        is_brief = self.spec.is_small and len(ranges) == 1 and not self.models
+        footprint = _WORKER_BYTES + max((model.footprint for model in self.models), default=0)
+        self.executor.run(saved_stage(title, claim, prepare, ranges, footprint=footprint, is_brief=is_brief))
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the results."""
@@ -113,7 +126,11 @@ class Scoring(Output):
         if config.duplicates:
             settings["duplicate_cosine"] = config.duplicate_cosine
         if config.preconditioned:
-            settings |= {"damping": config.chosen_damping, "moment": config.moment, "max_width": config.max_width}
+            moment = config.moment or "plain"
+            settings |= {"damping": config.chosen_damping, "moment": moment, "max_width": config.max_width}
+        if self.models:
+            settings |= {"damping": config.chosen_damping, "moment": config.fit_options.moment}
+            settings |= {"fit_rows": config.fit_rows, "curvature": [model.fingerprint for model in self.models]}
         return settings | {"weights": [pair.weight for pair in self.pairs], **_fingerprints(self.pairs)}
 
     def _spec(self) -> ScoringSpec:
@@ -185,6 +202,13 @@ class Scoring(Output):
                 f"with random signs into max_width={self.config.max_width:,} columns (a count sketch) and scored there."
             )
             log.warning(approximation)
+        weights, used = sum(entry.size for entry in self.train.layout), checkpoints[0]["scored_width"]
+        if self.query is not None and not self.models and weights > _MOST_WEIGHTS_IN_A_COLUMN * used:
+            advice = (
+                f"{used:,} columns are few for {weights:,} weights, so the sketch's noise may hide much of each "
+                "sample's value. `gradmill value` with score.method=kronecker scores whole gradients."
+            )
+            log.warning("%s", advice)
         return {
             "gradmill_version": __version__,
             "created": now(),
@@ -228,7 +252,11 @@ def _moment_work(spec: ScoringSpec, worker: Worker) -> Work:
     return MomentWork(spec, worker)
 
 
-def _score_work(spec: ScoringSpec, claim: Claim, worker: Worker) -> Work:
+def _score_work(spec: ScoringSpec, models: list["FittedModel"], claim: Claim, worker: Worker) -> Work:
+    if models:
+        from gradmill.valuation.methods.kronecker_pass import KroneckerWork
+
+        return KroneckerWork(spec, models, claim, worker)
     from gradmill.valuation.score_pass import ScoreWork
 
     return ScoreWork(spec, claim, worker)

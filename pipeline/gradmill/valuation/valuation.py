@@ -2,26 +2,20 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from gradmill.data.config import DataConfig
-from gradmill.data.query import query_config
-from gradmill.errors import DifferentJob, Refusal
-from gradmill.extraction.config import ExtractionConfig
+from gradmill.errors import Refusal
 from gradmill.extraction.expectations import ExpectConfig, require_met
-from gradmill.extraction.extraction import Extraction
-from gradmill.spec import CLASS_PREDICTION, TOKEN_COUNT
 from gradmill.stages.executor import Executor
 from gradmill.status import Status
 from gradmill.store.folder import Folder
-from gradmill.store.manifest import MANIFEST, DamagedManifest, Manifest, now
+from gradmill.store.manifest import MANIFEST, now
 from gradmill.store.reader import Run
-from gradmill.tasks.config import LANGUAGE_KINDS, data_needs
 from gradmill.uris import join
+from gradmill.valuation.checkpoint_runs import plan_checkpoints
 from gradmill.valuation.config import ScoreConfig, ScoreOutput, ValuationConfig
 from gradmill.valuation.duplicates import describe_cost
 from gradmill.valuation.folder import HEAD, SCORES
@@ -33,11 +27,10 @@ from gradmill.valuation.scores import Scores
 from gradmill.valuation.scoring import Scoring
 
 Show = Callable[[object], object]  # is given each result on the way, to print
-_SUMMARY_OF_KIND = {"classification": CLASS_PREDICTION} | dict.fromkeys(LANGUAGE_KINDS, TOKEN_COUNT)
 
 
 class Valuation:
-    """Both extractions are planned first, so that a mistake in the query set is refused now and not hours later."""
+    """Every checkpoint is planned before any is computed. `train` and `query` are the last checkpoint's."""
 
     def __init__(self, config: ValuationConfig, executor: Executor) -> None:
         self.config, self.executor, self.root = config, executor, root_of(config)
@@ -52,32 +45,37 @@ class Valuation:
         self._judge()
         return scores
 
+    def check_room(self) -> None:
+        for checkpoint in self.checkpoints:
+            checkpoint.check_room()
+
     def extract(self, show: Show) -> None:
-        for extraction in self.extractions:
-            extraction.plan.check_room()
+        """Makes all that scoring needs."""
+        self.check_room()
         if self._head and not self._head.up_to_date:
             show(self._head.produce())
             self._plan()
-        for extraction in self.extractions:
-            show(extraction.produce())
+        for checkpoint in self.checkpoints:
+            checkpoint.produce(show)
 
     def scoring(self, edition: Edition | None = None) -> Scoring:
-        """Both runs must be finished."""
+        """The runs must be finished."""
+        output, runs_model = self.config.output, self.config.score.method == "kronecker"
         scoring = ScoreConfig(
             **vars(self.config.score),
-            train=self.train.config.output.path,
-            query=self.query.config.output.path if self.query else None,
-            output=ScoreOutput(join(self.root, SCORES), self.config.output.overwrite),
+            checkpoints=[checkpoint.to_score for checkpoint in self.checkpoints],
+            output=ScoreOutput(join(self.root, SCORES), output.overwrite, output.shard_rows if runs_model else None),
         )
         data = self.config.data, self.query.config.data if self.query else None
-        return Scoring(scoring, self.executor, data, edition)
+        models = [checkpoint.fitted_model() for checkpoint in self.checkpoints] if runs_model else []
+        return Scoring(scoring, self.executor, data, edition, models)
 
     def is_up_to_date(self) -> bool:
-        return all(extraction.up_to_date for extraction in self.extractions) and self.scoring().planned().up_to_date
+        return all(checkpoint.up_to_date for checkpoint in self.checkpoints) and self.scoring().planned().up_to_date
 
     def measured(self, number: int) -> Version:
         """What a history records of the finished runs."""
-        train, *query = (Run(str(extraction.config.output.path)) for extraction in self.extractions)
+        train, *query = (Run(str(extraction.config.output.path)) for extraction in self.checkpoints[0].extractions)
         return Version(
             version=number,
             date=now(),
@@ -96,6 +94,8 @@ class Valuation:
         lines = []
         if self._head and not self._head.up_to_date:
             lines.append("Head: fitting it takes one more forward pass over the training set.")
+        if self.config.score.method == "kronecker":
+            lines += [line for checkpoint in self.checkpoints for line in checkpoint.describe_scoring()]
         if self.config.score.duplicates:
             manifest, queries = self.train.plan.manifest, self.query.plan.rows if self.query else 0
             lines.append(
@@ -111,39 +111,10 @@ class Valuation:
         require_met(folder, failures)
 
     def _plan(self) -> None:
-        self.train = Extraction(self._extraction("train", self.config.data, self._extras()), self.executor).planned()
-        self.query = self._planned_query()
-        self.extractions = [self.train, self.query] if self.query else [self.train]
-
-    def _extras(self) -> list[str]:
-        """The columns that the report and `values/` draw on. A run that began without a summary goes on without."""
-        config, stored = self.config, None
-        with suppress(DamagedManifest):
-            stored = None if config.output.overwrite else Manifest.load(Folder(join(self.root, "train")))
-        extras = ["param_norms"] if config.gradient.spec.sketch else []  # a layer's share cannot be read off a sketch
-        summary = _SUMMARY_OF_KIND.get(config.task.kind)
-        is_kept = summary in [name.lower() for name in config.data.keep]
-        if summary and not is_kept and (stored is None or summary in stored.extra):
-            extras.append(summary)
-        return extras
-
-    def _planned_query(self) -> Extraction | None:
-        if (data := self.config.query_data()) is None:
-            return None
-        data = query_config(data, self.train.plan.setup.facts, data_needs(self.config.model, self.config.task))
-        config, layout = self._extraction("query", data, []), self.train.plan.manifest.layout
-        try:
-            return Extraction(config, self.executor, layout).planned()
-        except DifferentJob:  # the training run has vouched for the model, so these are other queries
-            config.output.overwrite = True
-            return Extraction(config, self.executor, layout).planned()
-
-    def _extraction(self, name: str, data: DataConfig, extra: list[str]) -> ExtractionConfig:
-        config = self.config
-        columns = list(dict.fromkeys([*config.output.extra, *extra]))
-        output = replace(config.output, path=join(self.root, name), extra=columns)
-        model = self._head.model_config() if self._head else config.model
-        return ExtractionConfig(model, data, config.task, config.gradient, output)
+        config = replace(self.config, model=self._head.model_config()) if self._head else self.config
+        self.checkpoints = plan_checkpoints(config, self.executor, self.root)
+        self.train, self.query = self.checkpoints[0].train, self.checkpoints[0].query
+        self.extractions = [extraction for checkpoint in self.checkpoints for extraction in checkpoint.extractions]
 
 
 def root_of(config: ValuationConfig) -> str:

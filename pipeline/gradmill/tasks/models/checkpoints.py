@@ -38,9 +38,9 @@ _HARMLESS: list[Any] = [
 
 def load_checkpoint(model: nn.Module, config: ModelConfig) -> None:
     shown = uris.redact(str(config.checkpoint))
-    own = {_bare(key): key for key in model.state_dict()}
+    own = {bare_name(key): key for key in model.state_dict()}
     try:
-        content = _read(str(config.checkpoint), shown, config.trust_pickle)
+        content = read_saved(str(config.checkpoint), shown, config.trust_pickle)
     except OSError as error:
         kind = Outage if is_outage(error) else Refusal
         raise kind(uris.redact(f"Cannot read the checkpoint {shown}: {explain(error)}")) from None
@@ -83,7 +83,7 @@ def _renamed(model: Any, state: dict[str, Any], shown: str) -> dict[str, Any]:
     return {key: value for key, value in converted.state_dict().items() if key not in report["missing_keys"]}
 
 
-def _read(location: str, shown: str, trusted: bool) -> Any:
+def read_saved(location: str, shown: str, trusted: bool) -> Any:
     filesystem, path = uris.resolve(location)
     kind = filesystem.get_file_info(path).type
     if kind == FileType.Directory:
@@ -151,7 +151,7 @@ def _state_dicts(content: Any, entry: str) -> Iterator[tuple[str, Mapping[str, A
 
 def _without_prefix(state: Mapping[str, Any], own: set[str]) -> dict[str, Any]:
     """Drops the prefix, such as a Lightning module's attribute, beneath which most of the model's keys are."""
-    bare = {_bare(key): value for key, value in state.items()}
+    bare = {bare_name(key): value for key, value in state.items()}
     found = Counter({"": 0})
     for key in bare:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
@@ -164,7 +164,7 @@ def _without_prefix(state: Mapping[str, Any], own: set[str]) -> dict[str, Any]:
     }
 
 
-def _bare(key: str) -> str:
+def bare_name(key: str) -> str:
     """A key without what `torch.compile` and DataParallel add."""
     return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
 

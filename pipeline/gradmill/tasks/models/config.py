@@ -1,5 +1,6 @@
 """The `model` section of a config."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ class ModelConfig:
     pretrained: str | None = None  # a Hugging Face name or folder
     adapter: str | None = None  # a PEFT adapter's name or folder
     checkpoint: str | None = None  # a state dict: .pt, .ckpt, .safetensors
+    checkpoints: Any = None  # for `value`: a Trainer's output folder, a glob or a list; scores are summed over them
     checkpoint_key: str | None = None  # which entry of the checkpoint holds the weights, if several could
     dtype: str = "float32"  # the precision of the computation: float32 | float64 | bfloat16 | float16
     processor: Any = None  # a tokenizer or an image processor, or its name or folder; by default the model's own
@@ -27,7 +29,11 @@ class ModelConfig:
     def validate(self) -> None:
         if self.build is not None and self.pretrained is not None:
             raise Refusal("Set either model.build or model.pretrained, and not both.")
-        if self.build is None and self.pretrained is None and self.adapter is None:
+        if self.checkpoints is not None:
+            listed = self.checkpoints if isinstance(self.checkpoints, list | tuple) else [self.checkpoints]
+            if not (listed and all(isinstance(path, str | os.PathLike) for path in listed)):
+                raise Refusal(f"model.checkpoints is {self.checkpoints!r}. Give a folder, a glob, or a list of them.")
+        elif self.build is None and self.pretrained is None and self.adapter is None:
             raise Refusal("No model is set. Set model.build, as in {_target_: my_models.Net}, or model.pretrained.")
         if self.build is not None and not (isinstance(self.build, str | Mapping) or callable(self.build)):
             raise Refusal("model.build must name what builds the model, as in {_target_: my_models.Net}.")

@@ -4,27 +4,29 @@ import shutil
 from contextlib import suppress
 
 from gradmill import uris
+from gradmill.store.curvature import BASES, MOMENTS
 from gradmill.store.folder import Folder
 from gradmill.store.ledger import OtherFiles
 from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest
 from gradmill.store.mean import MEANS, mean_name
-from gradmill.valuation.folder import EVALUATION, HEAD, HEAD_FILE, SCORES, ScoresFolder
+from gradmill.valuation.folder import CURVATURE, EVALUATION, HEAD, HEAD_FILE, SCORES, ScoresFolder
 
 _RUNS = ("train", "query")
+_OWN_FILES = {HEAD: [HEAD_FILE], CURVATURE: [BASES, MOMENTS]}
 
 
 def holds_results(path: str) -> bool:
     """A pruned version's folder may stay for the sake of someone else's files."""
-    return any(Folder(path).exists(f"{name}/{MANIFEST}") for name in (*_RUNS, SCORES, EVALUATION, HEAD))
+    return any(Folder(path).exists(f"{name}/{MANIFEST}") for name in (*_RUNS, SCORES, EVALUATION, HEAD, CURVATURE))
 
 
 def delete_version(path: str) -> None:
     """Each manifest goes last, so a deletion that is interrupted can be finished."""
-    for name in (SCORES, EVALUATION, HEAD):
+    for name in (SCORES, EVALUATION, HEAD, CURVATURE):
         folder = ScoresFolder(uris.join(path, name))
         folder.clear()
-        if name == HEAD:
-            folder.delete(HEAD_FILE)
+        for file in _OWN_FILES.get(name, ()):
+            folder.delete(file)
         folder.delete(MANIFEST)
         _remove_if_empty(folder)
     for name in _RUNS:

@@ -1,0 +1,125 @@
+"""`model.checkpoints`: finds the checkpoints of a training run, and what each weighs."""
+
+import glob
+import json
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from gradmill import uris
+from gradmill.errors import Refusal, listed
+from gradmill.tasks.models.config import ModelConfig
+from gradmill.tasks.models.optimizers import SavedOptimizer
+
+_TRAINERS = re.compile(r"checkpoint-\d+")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    name: str  # of its folder beneath the output
+    path: str
+    model: ModelConfig
+
+
+def find_checkpoints(model: ModelConfig, given: Any) -> list[SavedModel]:
+    """A folder's or a glob's checkpoints come in the order of their steps, and a list's in its own."""
+    entries = given if isinstance(given, list | tuple) else [given]
+    paths = [path for entry in entries for path in _expanded(os.fspath(entry))]
+    if doubled := [path for path, count in Counter(map(uris.absolute, paths)).items() if count > 1]:
+        raise Refusal(f"model.checkpoints names {listed(map(uris.redact, doubled))} more than once.")
+    return [SavedModel(name, path, _model_at(model, path)) for name, path in zip(_names(paths), paths)]
+
+
+def check_own_optimizers(checkpoints: list[SavedModel]) -> None:
+    """Weights in one folder would all find the same optimizer beside them, which belongs to one of them at most."""
+    files = Counter(SavedOptimizer(checkpoint.model).shown for checkpoint in checkpoints)
+    if shared := [file for file, count in files.items() if count > 1]:
+        raise Refusal(
+            f"Several checkpoints would use {shared[0]}. Save each one's optimizer in its own file, "
+            "beside the weights in a folder of their own or together with them."
+        )
+
+
+def learning_rates(checkpoints: list[SavedModel]) -> list[float]:
+    """The mean rate that a Trainer logged since the checkpoint before, or else the rate that the optimizer saved."""
+    rates, since = [], 0
+    for checkpoint in checkpoints:
+        state_file = Path(checkpoint.path, "trainer_state.json")
+        state = json.loads(state_file.read_text()) if state_file.is_file() else {}
+        step = state.get("global_step", 0)
+        since = since if since < step else 0  # else it is the checkpoint of another run
+        logged = [entry for entry in state.get("log_history", []) if "learning_rate" in entry]
+        recent = [entry["learning_rate"] for entry in logged if entry["step"] > since]
+        rates.append(fmean(recent) if recent else SavedOptimizer(checkpoint.model).learning_rate)
+        since = step
+    return (
+        rates if any(rates) else [1.0] * len(rates)
+    )  # a schedule that ends at zero leaves that in its last checkpoint
+
+
+def _expanded(entry: str) -> list[str]:
+    if uris.is_uri(entry):
+        return [entry]
+    entry = os.path.expanduser(entry)
+    if os.path.isdir(entry):
+        inside = [os.path.join(entry, name) for name in os.listdir(entry) if _TRAINERS.fullmatch(name)]
+        return sorted(filter(os.path.isdir, inside), key=_in_order_of_numbers) or [entry]
+    found = [entry] if os.path.exists(entry) else sorted(glob.glob(entry), key=_in_order_of_numbers)
+    if not found:
+        raise Refusal(
+            f"model.checkpoints {entry} matches nothing. Give a Trainer's output folder, a glob, or a list of files "
+            "or folders."
+        )
+    return found
+
+
+def _in_order_of_numbers(path: str) -> list[Any]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))]
+
+
+def _names(paths: list[str]) -> list[str]:
+    """Each path's last part, or as many of its last parts as tell the checkpoints apart."""
+    parts = [uris.redact(uris.absolute(path)).partition("?")[0].strip("/").split("/") for path in paths]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = [re.sub(r"[^\w.-]+", "_", "-".join(each[-depth:])).lstrip("_.") for each in parts]
+        if len(set(names)) == len(names):
+            return names
+    raise Refusal(f"The checkpoints {listed(map(uris.redact, paths))} have names too alike to be told apart.")
+
+
+def _model_at(model: ModelConfig, path: str) -> ModelConfig:
+    """The config with this checkpoint in the place of its weights."""
+    if uris.is_uri(path) or os.path.isfile(path):
+        if model.build is None and model.pretrained is None:
+            raise Refusal(
+                f"{uris.redact(path)} holds only weights. Set model.build or model.pretrained to their model."
+            )
+        return replace(model, checkpoint=path)
+    files = set(os.listdir(path))
+    if "adapter_config.json" in files:
+        return replace(model, adapter=path)
+    if model.build is None and "config.json" in files:
+        has_processor = model.processor is not None or not files.isdisjoint(_TOKENIZER_FILES)
+        processor = model.processor if has_processor else _processor_near(path, model.pretrained)
+        return replace(model, pretrained=path, checkpoint=None, adapter=None, processor=processor)
+    for name in _WEIGHT_FILES:
+        if name in files:
+            return _model_at(model, os.path.join(path, name))
+    raise Refusal(
+        f"model.checkpoints: {path} holds no checkpoint-N folders, and neither an adapter nor {_WEIGHT_FILES[0]}. "
+        "For files of other names, give a glob such as 'epoch-*.pt'."
+    )
+
+
+def _processor_near(path: str, pretrained: str | None) -> str | None:
+    """A Trainer saves a tokenizer only if it was given one. The run's own folder or its base model may have it."""
+    for place in filter(None, [os.path.dirname(os.path.abspath(path)), pretrained]):
+        if not os.path.isdir(place) or any(os.path.exists(os.path.join(place, name)) for name in _TOKENIZER_FILES):
+            return place
+    return None

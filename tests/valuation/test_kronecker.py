@@ -1,0 +1,224 @@
+"""`score.method=kronecker` and `gradient.precondition=kronecker`, against a dense computation."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+import gradmill
+from gradmill.engine.checks.audit import Auditor
+from gradmill.engine.reduce import covariance
+from gradmill.errors import Refusal
+from gradmill.jobs.cli import main
+from gradmill.valuation.methods import fit_passes, kronecker
+from tests.device import stand_in
+from tests.extraction.device_jobs import mlp, samples
+from tests.valuation import dense
+from tests.valuation.dense import Tokens, all_scores, assert_close, token_samples
+
+ROWS, QUERIES = 24, 5
+TRAIN, QUERY = token_samples(ROWS), token_samples(QUERIES, seed=1)
+STORED = Path(__file__).parents[1] / "stored/curvature_1"
+
+
+@pytest.fixture(scope="module")
+def truth():
+    return dense.of_classifier(Tokens(), *TRAIN), dense.of_classifier(Tokens(), *QUERY)
+
+
+def job(folder, gradient=None, shard_rows=None, **score):
+    return {
+        "model": Tokens(),
+        "data": TensorDataset(*TRAIN),
+        "query": TensorDataset(*QUERY),
+        "gradient": gradient or {"form": "norm"},
+        "score": {"method": "kronecker", "top_k": ROWS} | score,
+        "output": {"path": folder, "dtype": "float64", "shard_rows": shard_rows},
+    }
+
+
+def assert_right(scores, expected, own, tolerance=1e-7):
+    assert_close(all_scores(scores, expected.shape), expected, tolerance)
+    assert_close(scores.values().value, expected.mean(1), tolerance)
+    assert_close(scores.values().self_influence, own, tolerance)
+
+
+def calls_of(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
+    return calls
+
+
+def test_scores_equal_their_definition_and_the_fit_serves_new_queries(tmp_path, truth, monkeypatch):
+    assert_right(gradmill.value(**job(tmp_path, shard_rows=10)), *dense.kronecker(*truth))
+    assert sorted(path.name for path in (tmp_path / "curvature").iterdir()) == [
+        "_SUCCESS",
+        "_manifest.json",
+        "bases.npz",
+        "moments.npz",
+    ]
+    fits = calls_of(monkeypatch, fit_passes._SumWork, "__call__")
+    other = gradmill.value(**job(tmp_path, shard_rows=10, damping=0.05) | {"query": TensorDataset(*TRAIN)})
+    assert_right(other, *dense.kronecker(truth[0], truth[0], 0.05))
+    assert not fits
+    plain = gradmill.value(**job(tmp_path, moment="plain", fit_rows=9))
+    fitted = np.sort(np.random.RandomState(0).choice(ROWS, 9, replace=False))
+    assert_right(plain, *dense.kronecker(*truth, balanced=False, fitted=fitted))
+
+
+def test_neighbours_take_blocks_of_queries_and_values_take_one_pass(tmp_path, truth, monkeypatch):
+    monkeypatch.setattr(kronecker, "_directions_that_fit", lambda spare, layout: 2)
+    passes = calls_of(monkeypatch, kronecker.KroneckerScorer, "_score")
+    expected, own = dense.kronecker(*truth)
+    assert_right(gradmill.value(**job(tmp_path, {"form": "full"})), expected, own)
+    assert len(passes) == 3
+
+    def table(x, y, **more):
+        return {"build": pd.DataFrame({"x": x.tolist(), "y": y.tolist(), **more}), "keep": list(more)}
+
+    data = table(*TRAIN, source=["a", "b"] * 12) | {"input": "x", "target": "y"}
+    options = job(tmp_path / "groups", top_k=0, query_group="task", sum_by=["source"])
+    scores = gradmill.value(**options | {"data": data, "query": table(*QUERY, task=list("uvuvv"))})
+    means = np.stack([expected[:, [0, 2]].mean(1), expected[:, [1, 3, 4]].mean(1)])
+    assert_close(scores.values().value, means.max(0))
+    assert scores.values().best_group.tolist() == ["uv"[group] for group in means.argmax(0)]
+    assert_close(scores.totals().set_index("group").value[["a", "b"]], means.max(0).reshape(-1, 2).sum(0))
+    assert len(passes) == 4 and not (tmp_path / "groups/scores/neighbors").exists()
+
+
+def test_each_good_row_counts_once_among_bad_rows_and_chunks_that_run_again(tmp_path, monkeypatch):
+    (x, y), model = samples(30), mlp().double()
+    x[[3, 17]], y[8] = torch.nan, 9
+    good = ~np.isin(np.arange(30), [3, 8, 17])
+
+    def failing(owner, name, when):
+        calls, original = iter(range(10**6)), getattr(owner, name)
+
+        def call(*arguments, **options):
+            if next(calls) in when:
+                raise torch.OutOfMemoryError("out of memory")
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, call)
+
+    failing(covariance._SummingSides, "_take_matrices", {6, 19})  # half-way through a chunk
+    failing(covariance._SummingSquares, "_take_matrices", {7})
+    failing(Auditor, "failure", set(range(0, 100, 4)[3:]))  # after a whole chunk
+    options = job(tmp_path, top_k=30) | {"model": model, "data": list(zip(x, y)), "query": list(zip(x[:5], y[:5]))}
+    scores = gradmill.value(**options)
+    train = dense.of_classifier(model, x[good].double(), y[good])
+    expected, own = dense.kronecker(train, [g[:4] for g in train])
+    assert_close(all_scores(scores, (30, 5))[good][:, good[:5]], expected)
+    assert_close(scores.values().self_influence, own)
+    assert json.loads((tmp_path / "curvature/_manifest.json").read_text())["rows"] == 27
+
+
+def test_a_job_that_is_stopped_in_each_pass_does_no_piece_twice(tmp_path, truth, monkeypatch):
+    done, attempts = [], iter(range(100))
+
+    def stopping(owner, name):
+        original = getattr(owner, name)
+
+        def call(work, *arguments):
+            if next(attempts) % 4 == 1:
+                raise KeyboardInterrupt
+            done.append(type(work))
+            return original(work, *arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    stopping(fit_passes._SumWork, "__call__")
+    stopping(kronecker.KroneckerScorer, "scores")
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            gradmill.value(**job(tmp_path, shard_rows=12))
+    assert_right(gradmill.value(**job(tmp_path, shard_rows=12)), *dense.kronecker(*truth))
+    assert done == [fit_passes.SideWork] * 2 + [fit_passes.SquareWork] * 2 + [kronecker.KroneckerScorer] * 2
+
+
+def test_a_dot_product_of_whitened_rows_is_an_influence(tmp_path, truth):
+    expected, own = dense.kronecker(*truth)
+    options = job(tmp_path / "value", {"precondition": "kronecker"}, method="dot")
+    assert_right(gradmill.value(**options), expected, own)
+
+    def extract(name, data, model=None, **gradient):
+        gradient["precondition"] = "kronecker"
+        output = {"path": tmp_path / name, "dtype": "float64"}
+        gradmill.extract(model=model or Tokens(), data=TensorDataset(*data), gradient=gradient, output=output)
+        return pd.read_parquet(tmp_path / name)
+
+    train, query = extract("train", TRAIN), extract("query", QUERY, curvature=tmp_path / "train/_curvature")
+    assert_close(np.stack(train.gradient) @ np.stack(query.gradient).T, expected)
+    assert_close(train.grad_norm, np.linalg.norm(dense.flat(truth[0]), axis=1))
+    extract("apart", QUERY)
+    with pytest.raises(Refusal, match="not by one curvature"):
+        gradmill.score(tmp_path / "train", tmp_path / "apart", output=tmp_path / "scores")
+    with pytest.raises(Refusal, match="fitted to other weights"):
+        extract("other", QUERY, Tokens().float(), curvature=tmp_path / "train/_curvature")
+    with pytest.raises(Refusal, match=r"gradient\.damping was 1"):
+        extract("train", TRAIN, damping=3)
+
+
+def test_a_stored_curvature_still_gives_the_same_scores(tmp_path):
+    """Never write stored/curvature_1 again: later releases must read it."""
+    model = mlp(4).double()
+    for index, parameter in enumerate(model.parameters()):  # weights that no library's version can change
+        parameter.data = (torch.arange(parameter.numel()) * (index + 5) % 11 / 8 - 0.625).view_as(parameter).double()
+    x, y = (torch.arange(96).view(12, 8) ** 2 % 13 / 4 - 1.5).double(), torch.arange(12) % 3
+    options = job(tmp_path / "run", {"form": "norm", "curvature": STORED}, damping=1)
+    options |= {"model": model, "data": TensorDataset(x, y), "query": TensorDataset(x, y)}
+    train = dense.of_classifier(model, x, y)
+    assert_right(gradmill.value(**options), *dense.kronecker(train, train, 1))
+    assert not (tmp_path / "run/curvature").exists()
+
+    manifest = shutil.copytree(STORED, tmp_path / "later") / "_manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    with pytest.raises(Refusal, match="Upgrade gradmill"):
+        gradmill.value(**options | {"gradient": {"form": "norm", "curvature": manifest.parent}})
+
+
+def test_the_plan_gives_the_size_and_the_passes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(kronecker, "_directions_that_fit", lambda spare, layout: 100)
+    monkeypatch.setattr("gradmill.extraction.extraction.Extraction.estimate", lambda self: [])
+    keys = ["score.method=kronecker", "gradient.form=norm", "cluster.workers=0", f"output.path={tmp_path}/run"]
+    assert main(["plan", "digits_value", *keys]) == 0
+    shown = capsys.readouterr().out
+    assert "in 2 passes over 1,500 rows" in shown and "Scoring: 3 passes over 1,500 rows" in shown
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_history_prunes_its_curvatures_and_is_asked_at_its_newest_version(tmp_path, truth):
+    options = job(tmp_path)
+    options["output"]["history"] = 1
+    gradmill.value(**options | {"data": TensorDataset(*QUERY), "query": None})
+    scores = gradmill.value(**options | {"query": None})
+    assert [path.name for path in (tmp_path / "versions").iterdir()] == ["00002"]
+    assert scores.values().predicted.tolist() == Tokens()(TRAIN[0]).argmax(1).tolist()
+    for target in (int(QUERY[1][0]), str(int(QUERY[1][0]))):  # the command gives a label as text
+        answer = gradmill.ask(**options, input=QUERY[0][0].tolist(), target=target)
+        assert_close(answer.score, dense.kronecker(*truth)[0][answer.sample_id, 0])
+    assert answer.score.is_monotonic_decreasing and "tokens" not in answer
+
+
+def test_a_narrow_sketch_is_warned_of(tmp_path, caplog):
+    data = TensorDataset(*samples(6))
+    with caplog.at_level(logging.WARNING):
+        gradmill.value(model=mlp(40), data=data, query=data, gradient={"form": "sketch", "dim": 4}, output=tmp_path)
+    assert "score.method=kronecker" in caplog.text
+    with pytest.raises(Refusal, match="needs the model"):
+        gradmill.score(tmp_path / "train", output=tmp_path / "again", method="kronecker")
+
+
+@stand_in.in_own_process
+def test_on_a_device(tmp_path):
+    truth = dense.of_classifier(Tokens(), *TRAIN), dense.of_classifier(Tokens(), *QUERY)
+    with stand_in.counting() as counts:
+        scores = gradmill.value(**job(tmp_path), device="sim:0")
+    assert_right(scores, *dense.kronecker(*truth))
+    assert counts.launches > 100
