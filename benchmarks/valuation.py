@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 import gradmill
 from benchmarks import valuation_truth as truth
@@ -44,6 +45,26 @@ def extract(folder: Path, kind: str, weights: Path, data: tuple[Tensor, Tensor],
     return folder / "run"
 
 
+def kronecker(
+    folder: Path, kind: str, weights: list[Path], train: tuple[Tensor, Tensor], query: Any = None, **score: Any
+) -> Any:
+    return gradmill.value(
+        model={"build": truth.build(kind), "checkpoints": weights},
+        data=TensorDataset(*train),
+        query=query and TensorDataset(*query),
+        gradient={"form": "norm"},
+        score={"method": "kronecker", "top_k": len(train[1]) // 2} | score,
+        output=folder,
+    )
+
+
+def every_score(found: Any, rows: int, queries: int) -> np.ndarray:
+    """Of scores whose top_k is half the rows: the most helpful half and the most harmful half are every sample."""
+    links, scores = found.neighbors(), np.zeros((rows, queries))
+    scores[links["sample_id"], links["query_id"]] = links["score"]
+    return scores
+
+
 def flipped_labels(folder: Path, peer_width: int) -> None:
     x, y, _, _ = truth.mnist()
     labels, flipped = truth.flip(y, 0.1, classes=10)
@@ -54,6 +75,9 @@ def flipped_labels(folder: Path, peer_width: int) -> None:
         values = gradmill.score(extract(folder, "mlp", weights, (x, labels), False), output=folder / "scores").values()
         yield "gradmill self_influence", values["self_influence"], time.process_time() - started
         yield "loss alone", values["loss"], None
+        started = time.process_time()
+        values = kronecker(folder / "kronecker", "mlp", [weights], (x, labels)).values()
+        yield "gradmill kronecker self_influence", values["self_influence"], time.process_time() - started
         if peer_width:
             from benchmarks import valuation_peer as peer
 
@@ -80,17 +104,20 @@ def datamodeling(folder: Path, kind: str, models: int, peer_width: int) -> None:
         extracting = time.process_time() - started
         for name, options in variants.items():
             started = time.process_time()
-            # The most helpful half and the most harmful half are every sample.
             found = gradmill.score(checkpoints=checkpoints, output=folder / name, top_k=len(y) // 2, **options)
-            links = found.neighbors()
-            scores = np.zeros((len(y), len(query_y)))
-            scores[links["sample_id"], links["query_id"]] = links["score"]
-            yield f"gradmill {name}", scores, extracting + time.process_time() - started
+            yield (
+                f"gradmill {name}",
+                every_score(found, len(y), len(query_y)),
+                extracting + time.process_time() - started,
+            )
 
     def results() -> Iterator[Result]:
         variants = {"defaults": {}, "moment=balanced": {"moment": "balanced"}, "dot": {"method": "dot"}}
         yield from ours(False, variants | {f"damping={damping}": {"damping": damping} for damping in (1, 4)})
         yield from ours(True, {"trak": {"method": "trak"}})
+        started = time.process_time()
+        found = kronecker(folder / "kronecker", kind, weights, sets["train"], sets["query"])
+        yield "gradmill kronecker", every_score(found, len(y), len(query_y)), time.process_time() - started
         if peer_width:
             from benchmarks import valuation_peer as peer
 
