@@ -1,5 +1,6 @@
 """What `value` makes for one checkpoint: a run of the training set, one of the queries, and perhaps a curvature."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +8,7 @@ from functools import partial
 
 from gradmill.data.config import DataConfig
 from gradmill.data.query import query_config
-from gradmill.errors import DifferentJob
+from gradmill.errors import DifferentJob, readable
 from gradmill.extraction.config import ExtractionConfig, GradientConfig
 from gradmill.extraction.extraction import Extraction
 from gradmill.extraction.preconditioning import fitted_curvature
@@ -25,6 +26,8 @@ from gradmill.valuation.methods.fit import CurvatureFit
 from gradmill.valuation.methods.kronecker import FittedModel, block_size_on
 from gradmill.valuation.methods.whitened import SharedCurvature, WhitenedExtraction
 
+log = logging.getLogger(__name__)
+_NOTABLE_BYTES = 10**10
 _SUMMARY_OF_KIND = {"classification": CLASS_PREDICTION} | dict.fromkeys(LANGUAGE_KINDS, TOKEN_COUNT)
 
 
@@ -74,6 +77,9 @@ class CheckpointRuns:
         return Checkpoint(self.train.config.output.path, query, self.weight)
 
     def check_room(self) -> None:
+        size = self.train.plan.pending_bytes
+        if self.config.score.method == "kronecker" and self.train.plan.manifest.width and size > _NOTABLE_BYTES:
+            log.warning("kronecker reads no stored gradient, so gradient.form=norm would save %s.", readable(size))
         for extraction in self.extractions:
             extraction.plan.check_room()
         if self.fit:
