@@ -46,7 +46,7 @@ def test_the_last_layers_of_a_trained_resnet(name):
 
 def test_the_last_layers_as_a_job_with_outputs_and_input_gradients():
     made = run("last_layers")
-    processes.run("extract", EXAMPLES / "last_layers.yaml", *ONE_CPU_WORKER)
+    processes.run("extract", EXAMPLES / "last_layers.yaml", "cluster.workers=0")
     table, (x, y) = pd.read_parquet("runs/last_layers"), made["digits"]().tensors
     outputs = made["model"].eval()(x.requires_grad_())
     (at_inputs,) = torch.autograd.grad(F.cross_entropy(outputs, y, reduction="sum"), x)

@@ -24,7 +24,14 @@ _OUTAGE = re.compile(
     re.IGNORECASE,
 )
 # The errors of httpx, requests, aiohttp and botocore for a lost connection, which do not derive from Python's.
-_LOST_CONNECTION = {"TransportError", "ConnectionError", "Timeout", "ClientConnectionError", "HTTPClientError"}
+_LOST_CONNECTION = {
+    "TransportError",
+    "ConnectionError",
+    "Timeout",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "HTTPClientError",
+}
 
 
 class GradmillError(Exception):
@@ -114,8 +121,13 @@ def is_resource_error(error: BaseException) -> bool:
     return is_out_of_memory(error) or is_outage(error)
 
 
+def printable(text: str) -> str:
+    """A user's text for a message, with line breaks and a terminal's escapes spelled out."""
+    return text if text.isprintable() else repr(text)
+
+
 def listed(names: Iterable[str], most: int = 5) -> str:
-    names = list(names)
+    names = list(map(printable, names))
     return (", ".join(names[:most]) or "none") + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
@@ -132,5 +144,5 @@ def suggest(name: str, valid: Iterable[str], most: int = 5) -> str:
     """A sentence with the valid names nearest to a mistyped one."""
     names = list(valid)
     if close := get_close_matches(name, names, n=most, cutoff=0.6):
-        return f"Did you mean {', '.join(close)}?"
+        return f"Did you mean {', '.join(map(printable, close))}?"
     return f"Valid names: {listed(names, 2 * most)}."

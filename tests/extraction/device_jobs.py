@@ -70,7 +70,7 @@ def bad_labels_never_reach_the_device(folder, device):
     x, y = samples()
     y[[0, 33]] = torch.tensor([7, -4])
     run = gradmill.extract(model=mlp(), data=list(zip(x, y)), output=folder, device=device)
-    good = (run.to_pandas().status == "ok").to_numpy()
+    good = (run.to_pandas().status == "ok").to_numpy(copy=True)
     assert np.flatnonzero(~good).tolist() == [0, 33]
     assert_close(run.gradients()[good], by_loop(mlp(), x[good], y[good]))
 
@@ -90,5 +90,5 @@ def faulty_job(folder, bad, model=mlp):
 def assert_only_these_failed(run, bad):
     table, (x, y) = run.to_pandas(), samples(120)
     assert table.sample_id[table.status == "error"].tolist() == bad and "fault on the device" in table.error[bad[0]]
-    good = (table.status == "ok").to_numpy()
+    good = np.flatnonzero(table.status == "ok")
     assert_close(run.gradients()[good], by_loop(mlp(), x[good], y[good]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradmill.data.columns.labels import name_of
-from gradmill.data.columns.names import find_all, fits, folded, match, plain, printable
+from gradmill.data.columns.names import find_all, fits, folded, match, plain
 from gradmill.data.config import DataConfig, Needs, columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.file_storage import FileStorage
@@ -136,4 +136,4 @@ def _plainly(spec: Any) -> Any:
 
 
 def _shown(names: list[str]) -> str:
-    return listed(map(printable, names), 8)
+    return listed(names, 8)

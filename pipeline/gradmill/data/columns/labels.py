@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gradmill.data.columns.names import composed, folded, printable
+from gradmill.data.columns.names import composed, folded
 from gradmill.data.columns.numbers import is_number, parse
 from gradmill.data.config import DataConfig, Needs
 from gradmill.data.rows import InputRows, cells, is_sequence
-from gradmill.errors import Refusal, suggest
+from gradmill.errors import Refusal, printable, suggest
 from gradmill.spec import IGNORED
 
 _MOST_NAMES = 100_000

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradmill.data.columns.template import TEMPLATE, Template
 from gradmill.data.config import DataConfig, Needs, columns_of
-from gradmill.errors import Refusal, listed, suggest
+from gradmill.errors import Refusal, listed, printable, suggest
 
 _USUAL_TARGETS = ("label", "labels", "target", "y")
 _SPACING = re.compile(r"[\s_]+")
@@ -30,11 +30,6 @@ def folded(text: str) -> str:
 
 def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def printable(text: str) -> str:
-    """The data's own text for a message, with line breaks and a terminal's escapes spelled out."""
-    return text if text.isprintable() else repr(text)
 
 
 def match(wanted: Iterable[str], names: list[str], place: str) -> dict[str, int]:
@@ -147,7 +142,7 @@ def roles(config: DataConfig, needs: Needs, names: list[str], place: str) -> tup
 
 
 def _shown(names: list[str]) -> str:
-    return listed(map(printable, names), 12)
+    return listed(names, 12)
 
 
 def _expanded(spec: Any, free: list[str], exact: Container[str]) -> Any:
