@@ -57,6 +57,7 @@ def test_the_readmes_first_config(tmp_path):
     expected = by_loop(model, F.cross_entropy(model(x), y, reduction="none"))
     names = run_page("README.md", model=model, x=x, y=y, F=F)
     np.testing.assert_allclose(np.stack(names["table"].gradient), expected, atol=1e-5)
+    np.testing.assert_allclose(names["run"].gradients(), expected, atol=1e-5)
     torch.testing.assert_close(names["weight_gradients"].flatten(1), expected[:, : 3 * 64])
 
 
