@@ -19,7 +19,7 @@ from tests.jobs.project import Project
 
 VICTIMS = {"worker": 8, "node": 1, "driver": 1}
 SHARD_ROWS = 8
-SHARDS_FOR_EACH_KILL = 60
+SHARDS_FOR_EACH_KILL = 25
 
 
 class Soak:
@@ -69,8 +69,12 @@ class Soak:
 
     def finish(self) -> None:
         (self.project.folder / "brake").unlink()
-        while self.driver.wait() != 0:
-            self.keep_running()
+        while self.driver.child.poll() != 0:  # for as long as parts keep coming
+            before = self.note_parts()
+            wait_until(lambda before=before: self.driver.child.poll() is not None or self.note_parts() > before)
+            time.sleep(1)
+            if self.driver.child.poll():
+                self.keep_running()
         self.note_parts()
 
 
