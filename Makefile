@@ -15,13 +15,16 @@ PIP_INSTALL := -m pip install --quiet --constraint $(ROOT)/constraints.txt
 PYTEST := cd $(ROOT) && $(BIN)/python -m pytest
 SOURCES := $(shell cd $(ROOT) && find pipeline jobs conf -type f ! -name '*.pyc')
 
-.PHONY: extract score value lint test test-spark gpu test-install test-lowest bench soak environments
+.PHONY: extract score value lint test test-cluster test-spark gpu test-install test-lowest bench soak environments
 
 extract score value: $(VENV)/.with-hf
 	@set -f; exec $(BIN)/gradmill $@ $(if $(CONF),"$(CONF)") $(value ARGS)
 
 test: lint
-	$(PYTEST) -n 2 --dist loadfile -m "not spark and not install" $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m "not cluster and not spark and not install" $(ARGS)
+
+test-cluster: $(VENV)/.with-dev
+	$(PYTEST) -n 2 --dist loadfile -m cluster $(ARGS)
 
 lint: $(VENV)/.with-dev
 	cd $(ROOT) && $(BIN)/ruff check . && $(BIN)/ruff format --check .

@@ -1,5 +1,6 @@
 """`make bench` runs the speed benchmarks in turn, and `make bench ARGS="NAME [OPTIONS]"` runs one."""
 
+import os
 import pkgutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ def main(argv: list[str]) -> int:
     if argv and argv[0] not in runnable():
         print(f"{__doc__}\nThe names are {', '.join(runnable())}.")
         return 2
+    os.environ.setdefault("TQDM_DISABLE", "1")  # the peers' progress bars would bury the figures
     codes = []
     for name, *options in [argv] if argv else [[name] for name in DEFAULT]:
         print(f"\n## {name}\n", flush=True)

@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from gradmill.errors import GradmillError, Refusal, suggest
+from gradmill.settings import updated
 
 from . import digits, words
 
@@ -149,9 +150,10 @@ def to_dataclass(schema: type, config: DictConfig) -> Any:
     try:
         # Merged into the schema again, because `+key=value` gets past its checks.
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
+        merged = OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(schema), values))
     except (OmegaConfBaseException, ValueError) as error:
         raise _explain(error, schema) from None
+    return updated(schema(), merged)  # which also checks what lists hold
 
 
 def keys_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

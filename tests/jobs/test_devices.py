@@ -15,6 +15,8 @@ from tests.extraction import device_jobs
 from tests.jobs.nodes import Cluster
 from tests.tasks.test_devices import as_accelerate_expects
 
+pytestmark = pytest.mark.cluster
+
 FOR_GOOD = contextlib.ExitStack()
 
 

@@ -5,9 +5,12 @@ import signal
 import time
 
 import pandas as pd
+import pytest
 
 from tests.jobs.processes import run, start, wait_until
 from tests.jobs.project import Project
+
+pytestmark = pytest.mark.cluster
 
 
 def test_one_run_outlives_kills_and_signals(tmp_path):

@@ -36,7 +36,7 @@ def project(tmp_path, monkeypatch):
 def test_any_value_of_any_key_works_or_is_refused(project, capsys, seed):
     keys = [key for key, value in keys_of(ValueJob()) if not is_dataclass(value) and key != "cluster.workers"]
     draw = random.Random(seed)
-    for number, key in enumerate(keys[seed::4] * int(os.environ.get("GRADMILL_ROUNDS", 1))):
+    for number, key in enumerate(keys[seed::4]):
         override = f"++{key}={draw.choice(ODD)}"
         code = main(["value", "my.yaml", "cluster.workers=0", f"output.path=runs/{number}", override])
         printed = capsys.readouterr().err

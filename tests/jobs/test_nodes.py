@@ -20,6 +20,8 @@ from tests.jobs.nodes import Cluster
 from tests.jobs.processes import wait_until
 from tests.jobs.workers import run_pool
 
+pytestmark = pytest.mark.cluster
+
 ENDLESS = [("rest", None)] * 20_000
 
 

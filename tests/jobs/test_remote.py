@@ -13,6 +13,8 @@ from tests.jobs.processes import ON_PATH, Process, run
 from tests.jobs.project import Project
 from tests.s3 import KEY, SECRET, s3  # noqa: F401
 
+pytestmark = pytest.mark.cluster
+
 ON_A_CLUSTER, SUBMITTED = blocks("docs/clusters.md", "bash")[:2]
 
 

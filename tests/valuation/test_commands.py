@@ -54,6 +54,7 @@ def test_the_default_example_finds_its_flipped_labels(tmp_path):
     assert (folder / "scores/report.html").read_text().count("<img") == 48 + 50 * 11
 
 
+@pytest.mark.cluster
 def test_a_killed_scoring_job_resumes_on_ray(tmp_path):
     train, query = random_gradients(0, 1500, 16), random_gradients(1, 4, 16)
     write_run(tmp_path / "t", train, part_rows=700), write_run(tmp_path / "q", query)
