@@ -213,6 +213,7 @@ def test_a_worker_refuses_weights_that_changed_after_the_plan(config, tmp_path):
         ({"task__kind": "custom", "task__criterion": f"{HELPERS}.mean_loss"}, 'reduction="none"'),
         ({"model__build": {"_target_": f"{HELPERS}.Centred"}}, "neighbours"),
         ({"gradient__form": "sketch", "gradient__dim": 2**31}, "at most 2,147,483,647"),
+        ({"gradient__params": [["fc"]]}, "Give a list of names"),
         ({"gradient__form": "skech"}, "Did you mean sketch"),
         ({"output__extra": ["token_gradient"]}, "gradient.form=sketch"),
         ({"output__extra": ["outputs"]}, "Did you mean output"),

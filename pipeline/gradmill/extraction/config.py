@@ -60,7 +60,8 @@ class GradientConfig:
 
     def validate(self) -> None:
         form_named(self.form, "gradient.form")
-        if isinstance(self.params, dict | bool) or self.patterns == []:
+        nested = any(isinstance(item, list | dict | None) for item in self.patterns or ())
+        if isinstance(self.params, bool) or nested or self.patterns == []:
             raise Refusal(f"gradient.params is {self.params!r}. Give a list of names or globs, such as [layer4,fc].")
         if self.params is not None and self.last is not None:
             raise Refusal("gradient.params and gradient.last both select parameters. Set one of them.")
