@@ -45,7 +45,7 @@ def _parsed(text: str | None, is_text: bool) -> Any:
 
 
 def _shown(row: dict[Any, Any]) -> str:
-    from gradmill.valuation.previews import as_text
+    from gradmill.valuation.report.previews import as_text
 
     if "marked" in row:
         text = row["marked"]

@@ -22,8 +22,8 @@ from gradmill.store.config import OutputConfig
 from gradmill.store.manifest import Parameter
 from gradmill.store.reader import Run
 from gradmill.tasks.config import ModelConfig
-from gradmill.valuation.charts import Histogram
-from gradmill.valuation.previews import Picture, preview
+from gradmill.valuation.report.charts import Histogram
+from gradmill.valuation.report.previews import Picture, preview
 from tests.extraction.helpers import extract_in_process
 from tests.valuation.synthetic import random_gradients, write_run
 from tests.valuation.weekly import project, samples, save_weights, write  # noqa: F401

@@ -19,13 +19,14 @@ from gradmill.stages.saved import WORK, saved_stage
 from gradmill.stages.worker import Work, Worker
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import SUCCESS, digest, now
-from gradmill.valuation import gather, report
+from gradmill.valuation import gather
 from gradmill.valuation.config import Checkpoint, ScoreConfig
 from gradmill.valuation.duplicates import find_duplicates
-from gradmill.valuation.findings import collect_findings
 from gradmill.valuation.folder import REPORT, VALUES, ScoresFolder, table_part
 from gradmill.valuation.history.changes import Edition
 from gradmill.valuation.plan import RowRange, ScoringSpec, choose_dtype, moment_rows, score_rows, scored_width
+from gradmill.valuation.report.findings import collect_findings
+from gradmill.valuation.report.pages import render_scores
 from gradmill.valuation.runs import Pair, check_pairs, fingerprint, open_pairs, usable_rows
 from gradmill.valuation.scores import Scores
 from gradmill.valuation.totals import write_totals
@@ -236,7 +237,7 @@ class Scoring(Output):
         findings = collect_findings(
             self.folder, manifest, self.pairs[0], self.spec.queries, layers, self.data, self.edition
         )
-        self.folder.write(REPORT, report.render(manifest, findings))
+        self.folder.write(REPORT, render_scores(manifest, findings))
         files = self.folder.results()
         manifest |= {
             "finished": True,

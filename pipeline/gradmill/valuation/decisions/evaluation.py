@@ -20,10 +20,10 @@ from gradmill.stages.saved import saved_stage
 from gradmill.store.lock import Lock
 from gradmill.store.manifest import SUCCESS, digest, now
 from gradmill.targets import as_json, locate
-from gradmill.valuation import report
 from gradmill.valuation.decisions.config import SIGNS, EvaluateConfig
 from gradmill.valuation.decisions.retraining import ALL, HALF, RANDOM, Retraining, RetrainingWork, read_values
 from gradmill.valuation.folder import CURVES, EVALUATION, REPORT, SCORES, SUBSETS, ScoresFolder
+from gradmill.valuation.report.pages import render_evaluation
 from gradmill.valuation.scores import Scores
 
 _RESAMPLES = 1000
@@ -85,7 +85,7 @@ class Evaluation(Output):
         values = read_values(self._scores.folder)
         self.manifest["lds"] = self._write_subsets(halves, values)
         self._write_curves(selections, values)
-        self.folder.write(REPORT, report.render_evaluation(self.manifest, self.curves()))
+        self.folder.write(REPORT, render_evaluation(self.manifest, self.curves()))
         self.manifest |= {"finished": True, "files": self.folder.results()}
         self.folder.save_manifest(self.manifest)
         self.folder.write(SUCCESS, b"")

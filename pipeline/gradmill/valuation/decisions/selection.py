@@ -30,7 +30,7 @@ from gradmill.valuation.decisions.config import SelectConfig
 from gradmill.valuation.decisions.source_rows import Chooser, SourceRows
 from gradmill.valuation.folder import SCORES, VALUES
 from gradmill.valuation.history.versions import History
-from gradmill.valuation.previews import data_of, files_of
+from gradmill.valuation.report.previews import data_of, files_of
 from gradmill.valuation.runs import was_scored
 from gradmill.valuation.scores import Scores, open_scores
 

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from gradmill.data.config import DataConfig
 from gradmill.store.reader import Run
 from gradmill.tasks.config import TEXT_KINDS
-from gradmill.valuation.charts import Histogram
 from gradmill.valuation.folder import DUPLICATES, NEIGHBORS, TOTALS, VALUES, ScoresFolder
 from gradmill.valuation.history.changes import Changes, Edition, changes_between
 from gradmill.valuation.predictions import added_columns
-from gradmill.valuation.previews import Previews
+from gradmill.valuation.report.charts import Histogram
+from gradmill.valuation.report.previews import Previews
 from gradmill.valuation.runs import Pair, checkpoint_of, has_margin
 from gradmill.valuation.scores import left_out
 

@@ -5,9 +5,9 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader
 
-from gradmill.valuation.charts import curves_svg
-from gradmill.valuation.findings import NEIGHBOR_SCORE, Findings
-from gradmill.valuation.previews import shortened
+from gradmill.valuation.report.charts import curves_svg
+from gradmill.valuation.report.findings import NEIGHBOR_SCORE, Findings
+from gradmill.valuation.report.previews import shortened
 
 _TITLES = {"loss": "Loss", "grad_norm": "Gradient norm", "self_influence": "Self-influence", "value": "Value"}
 _FILTERS = {
@@ -19,9 +19,9 @@ _FILTERS = {
 }
 
 
-def render(manifest: dict[str, Any], findings: Findings) -> bytes:
+def render_scores(manifest: dict[str, Any], findings: Findings) -> bytes:
     titles = _TITLES | ({"loss": "Negative margin"} if findings.margin else {})
-    return filled("report.html", manifest=manifest, findings=findings, titles=titles, NEIGHBOR_SCORE=NEIGHBOR_SCORE)
+    return _filled("report.html", manifest=manifest, findings=findings, titles=titles, NEIGHBOR_SCORE=NEIGHBOR_SCORE)
 
 
 def render_evaluation(manifest: dict[str, Any], curves: pd.DataFrame) -> bytes:
@@ -29,11 +29,11 @@ def render_evaluation(manifest: dict[str, Any], curves: pd.DataFrame) -> bytes:
     whole = curves["selection"] == "all"  # every curve ends there
     points = pd.concat([curves[~whole], *(curves[whole].assign(selection=name) for name in tones)])
     means = points.pivot_table("query_loss", "share", "selection")[list(tones)]
-    return filled("evaluation.html", manifest=manifest, chart=curves_svg(points, tones), means=means)
+    return _filled("evaluation.html", manifest=manifest, chart=curves_svg(points, tones), means=means)
 
 
-def filled(template: str, **names: Any) -> bytes:
-    templates = Environment(loader=PackageLoader("gradmill.valuation", "."), autoescape=True)
+def _filled(template: str, **names: Any) -> bytes:
+    templates = Environment(loader=PackageLoader("gradmill.valuation.report", "."), autoescape=True)
     templates.filters.update(_FILTERS)
     text = templates.get_template(template).render(**names)
     return text.encode(errors="replace")  # JSON can carry lone surrogates, which UTF-8 cannot

@@ -1,0 +1,1 @@
+"""The HTML reports of scores and of an evaluation."""
