@@ -80,6 +80,16 @@ def test_other_sources_keep_their_columns(source):
     assert [json.loads(line) for line in Path("best.jsonl").read_text().splitlines()] == expected.to_dict("records")
 
 
+@pytest.mark.parametrize("weights", [{}, {"checkpoints": ["weights.pt", "later.pt"]}])
+def test_select_needs_no_stored_gradients(weights):
+    shutil.copy("weights.pt", "later.pt")
+    job = {"model": weights, "gradient": {"form": "norm"}, "score": {"method": "kronecker", "top_k": 0}}
+    values = gradmill.value("my.yaml", **job, select={"keep": 7, "to": "best.jsonl"}).values()
+    assert ids_in("best.jsonl") == values.nlargest(7, "value").sort_index().sample_id.tolist()
+    gradmill.select("runs/my", by="self_influence", keep=9, to="best.jsonl")
+    assert ids_in("best.jsonl") == values.nsmallest(9, "self_influence").sort_index().sample_id.tolist()
+
+
 def test_what_select_refuses():
     gradmill.value("my.yaml")
     Path("link.jsonl").symlink_to("train/1.jsonl")
@@ -107,7 +117,8 @@ def as_tensors(rows):
     return torch.tensor([row["x"] for row in rows]), torch.tensor([CLASSES.index(row["y"]) for row in rows])
 
 
-def test_evaluate_resumes_and_matches_a_plain_loop():
+@pytest.mark.parametrize("method", ["influence", "kronecker"])
+def test_evaluate_resumes_and_matches_a_plain_loop(method):
     rows = [row | {"y": "cat"} if at % 5 == 1 else row for at, row in enumerate(samples(1, 60))]
     write("train/1.jsonl", rows)
     calls = []
@@ -131,9 +142,10 @@ def test_evaluate_resumes_and_matches_a_plain_loop():
 
     torch.save(fitted([row["id"] for row in rows]).state_dict(), "weights.pt")
     section = {"train": train, "subsets": 12, "keep": [0.8], "seeds": 1}
+    job = {"evaluate": section, "score": {"method": method}}
     with pytest.raises(KeyboardInterrupt):
-        gradmill.evaluate("my.yaml", evaluate=section)
-    found, again = (gradmill.evaluate("my.yaml", evaluate=section) for _ in range(2))
+        gradmill.evaluate("my.yaml", **job)
+    found, again = (gradmill.evaluate("my.yaml", **job) for _ in range(2))
     assert len(calls) == 1 + 12 + 4 and found.lds == again.lds
     values = gradmill.open_scores("runs/my").values().set_index("sample_id")
     halves = calls[:3] + calls[4:13]

@@ -13,6 +13,7 @@ import gradmill
 from gradmill.jobs.cli import main
 from gradmill.valuation.head_solver import fit_linear_head
 from tests.tasks import hub
+from tests.valuation import dense
 from tests.valuation.synthetic import write_run
 from tests.valuation.weekly import CLASSES, project, samples, stamps, training_rows, write  # noqa: F401
 
@@ -107,6 +108,14 @@ def test_from_a_backbone_and_a_folder_to_a_cleaned_folder(tmp_path):
     before = stamps("out")
     gradmill.value(**job)
     assert stamps("out") == before and Path("out/head/head.safetensors") in before
+
+    options = job | {"query": "photos", "gradient": {"form": "full"}, "score": {"method": "kronecker"}, "output": "k"}
+    values = gradmill.value(**options).values()
+    rows = gradmill.open_run("k/train").gradients().astype(float)
+    matrices = [rows[:, :24].reshape(-1, 3, 8), rows[:, None, 24:]]
+    expected, own = dense.kronecker(matrices, matrices)
+    dense.assert_close(values.value, expected.mean(1), 1e-2)
+    dense.assert_close(values.self_influence, own, 1e-2)
 
     for drop in (0, 1):
         gradmill.select("out", by="loss", drop=drop, to="clean")

@@ -153,3 +153,23 @@ def test_crossed_totals_have_standard_errors():
     found = scores.totals().query("column == 'vendor × week'").set_index("group")
     found = found.loc[[f"{vendor} × {week}" for vendor, week in expected.index]]
     np.testing.assert_allclose(found[["rows", "mean_value", "standard_error"]], expected, rtol=1e-9)
+
+
+def test_a_training_run_that_gains_a_checkpoint(monkeypatch):
+    def job(path, **output):
+        options = {"model": {"checkpoints": "epoch-*.pt"}, "score": {"method": "kronecker"}}
+        return gradmill.value("my.yaml", **options, output={"path": path} | output)
+
+    shutil.copy("weights.pt", "epoch-1.pt")
+    job("runs/my", history=1)
+    save_weights(1.5)
+    shutil.copy("weights.pt", "epoch-2.pt")
+    written, add = [], Ledger.add
+    monkeypatch.setattr(Ledger, "add", lambda ledger, part: written.append(part.rows) or add(ledger, part))
+    scores = job("runs/my", history=1)
+    assert sum(written) == 30 + 2 * 12  # the new checkpoint's training rows, and the queries of both
+    assert [path.name for path in Path("runs/my/versions").iterdir()] == ["00002"]
+    before = stamps()
+    job("runs/my", history=1)
+    assert stamps() == before and health.verify("runs/my").ok
+    pd.testing.assert_frame_equal(scores.values(), job("runs/plain").values())

@@ -189,7 +189,6 @@ class ValuationConfig(ExtractionConfig):
             "gradient.curvature": gradient.curvature,
             "gradient.optimizer_state": gradient.optimizer_state,
             "model.fit_head": self.model.fit_head,
-            "output.history": self.output.history,
         }
         for key, is_set in for_one_model.items():
             if is_set and self.model.checkpoints is not None:

@@ -18,10 +18,11 @@ FORMAT_VERSION = 1
 VALUES, NEIGHBORS, TOTALS, DUPLICATES = ("values", "neighbors", "totals", "duplicates")
 CURVES, SUBSETS = "curves", "subsets"  # the tables of an evaluation, whose folder is built like one of scores
 TABLES = (VALUES, NEIGHBORS, TOTALS, DUPLICATES, CURVES, SUBSETS)
-SCORES, EVALUATION, HEAD = "scores", "evaluation", "head"  # the folders that a valuation has beside its runs
+# The folders beneath that of `value`.
+RUNS = ("train", "query")
+SCORES, EVALUATION, HEAD, CURVATURE, CHECKPOINTS = "scores", "evaluation", "head", "curvature", "checkpoints"
 HEAD_FILE = "head.safetensors"
 REPORT = "report.html"
-CURVATURE, CHECKPOINTS = "curvature", "checkpoints"  # also beneath the folder of `value`
 
 
 class ScoresFolder(WorkFolder):

@@ -11,11 +11,10 @@ from gradmill.store.folder import Folder
 from gradmill.store.lock import holder
 from gradmill.store.manifest import MANIFEST, SCORES_FORMAT, SUCCESS
 from gradmill.store.reader import Run
-from gradmill.valuation.folder import CHECKPOINTS, CURVATURE, HEAD, SCORES, ScoresFolder
-from gradmill.valuation.history.versions import VERDICT, VERSIONS, History, Version
+from gradmill.valuation.folder import CHECKPOINTS, CURVATURE, HEAD, RUNS, SCORES, ScoresFolder
+from gradmill.valuation.history.versions import VERDICT, History, Version, folder_name
 from gradmill.valuation.runs import was_scored
 
-_RUNS = ("train", "query")
 _SCORED = {"train": "rows", "query": "queries"}  # where the scores' manifest counts each run's rows
 
 
@@ -78,7 +77,7 @@ def verify(path: uris.Location) -> health.Verification:
     history = History(path)
     if history.exists:
         kept = [version.version for version in history.versions if version.kept]
-        return _joined(folder, {f"{VERSIONS}/{n:05d}": _verify_valuation(history.path_of(n)) for n in kept})
+        return _joined(folder, {folder_name(n): _verify_valuation(history.path_of(n)) for n in kept})
     return _verify_valuation(path) if _holds_valuation(folder) else health.verify(path)
 
 
@@ -115,7 +114,7 @@ def _scores_status(folder: ScoresFolder) -> dict[str, Any]:
 
 def _valuation_status(path: uris.Location) -> ValuationStatus:
     folder = Folder(path)
-    runs = {name: health.status(uris.join(path, name)) for name in _beneath(folder, *_RUNS)}
+    runs = {name: health.status(uris.join(path, name)) for name in _beneath(folder, *RUNS)}
     scores = _scores_status(ScoresFolder(uris.join(path, SCORES)))
     if scores["state"] == "finished" and _scores_are_stale(path):
         scores["state"] = "stopped"
@@ -156,7 +155,7 @@ def _verify_scores(folder: ScoresFolder) -> health.Verification:
 
 def _verify_valuation(path: uris.Location) -> health.Verification:
     folder, scores = Folder(path), ScoresFolder(uris.join(path, SCORES))
-    found = {name: health.verify(uris.join(path, name)) for name in _beneath(folder, *_RUNS)}
+    found = {name: health.verify(uris.join(path, name)) for name in _beneath(folder, *RUNS)}
     whole = _joined(folder, found | {SCORES: _verify_scores(scores)})
     whole.rows = max((each.rows for name, each in found.items() if name.endswith("train")), default=0)
     for name in _beneath(folder, CURVATURE):

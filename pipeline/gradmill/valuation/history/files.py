@@ -9,28 +9,32 @@ from gradmill.store.folder import Folder
 from gradmill.store.ledger import OtherFiles
 from gradmill.store.manifest import MANIFEST, SUCCESS, DamagedManifest, Manifest
 from gradmill.store.mean import MEANS, mean_name
-from gradmill.valuation.folder import CURVATURE, EVALUATION, HEAD, HEAD_FILE, SCORES, ScoresFolder
+from gradmill.valuation.folder import CHECKPOINTS, CURVATURE, EVALUATION, HEAD, HEAD_FILE, RUNS, SCORES, ScoresFolder
 
-_RUNS = ("train", "query")
+_OTHER_FOLDERS = (SCORES, EVALUATION, HEAD, CURVATURE)
 _OWN_FILES = {HEAD: [HEAD_FILE], CURVATURE: [BASES, MOMENTS]}
 
 
 def holds_results(path: str) -> bool:
     """A pruned version's folder may stay for the sake of someone else's files."""
-    return any(Folder(path).exists(f"{name}/{MANIFEST}") for name in (*_RUNS, SCORES, EVALUATION, HEAD, CURVATURE))
+    has_own = any(Folder(path).exists(f"{name}/{MANIFEST}") for name in (*RUNS, *_OTHER_FOLDERS))
+    return has_own or any(map(holds_results, _checkpoint_paths(path)))
 
 
 def delete_version(path: str) -> None:
     """Each manifest goes last, so a deletion that is interrupted can be finished."""
-    for name in (SCORES, EVALUATION, HEAD, CURVATURE):
+    for name in _OTHER_FOLDERS:
         folder = ScoresFolder(uris.join(path, name))
         folder.clear()
         for file in _OWN_FILES.get(name, ()):
             folder.delete(file)
         folder.delete(MANIFEST)
         _remove_if_empty(folder)
-    for name in _RUNS:
+    for name in RUNS:
         _delete_run(Folder(uris.join(path, name)))
+    for checkpoint in _checkpoint_paths(path):
+        delete_version(checkpoint)
+    _remove_if_empty(Folder(path), CHECKPOINTS)
     _remove_if_empty(Folder(path))
 
 
@@ -42,6 +46,11 @@ def copy_run(source: Folder, target: Folder) -> None:
         if source.exists(name):
             with source.open(name) as file, target.create(name) as sink:
                 shutil.copyfileobj(file, sink, 8 << 20)
+
+
+def _checkpoint_paths(path: str) -> list[str]:
+    entries = Folder(path).entries(CHECKPOINTS)
+    return [uris.join(path, f"{CHECKPOINTS}/{name}") for name, info in entries.items() if not info.is_file]
 
 
 def _delete_run(folder: Folder) -> None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gradmill.errors import Refusal, RunLocked, listed
 from gradmill.extraction.expectations import require_met
 from gradmill.stages.executor import Executor
-from gradmill.store.folder import Folder
 from gradmill.store.lock import Lock, holder, locked_by
+from gradmill.store.manifest import MANIFEST
 from gradmill.uris import join
 from gradmill.valuation.config import ValuationConfig
 from gradmill.valuation.folder import SCORES, ScoresFolder
@@ -33,8 +33,8 @@ class Series:
         self.number = len(history.versions)
         last = self._planned(self.number) if self.number and not config.output.overwrite else None
         self.up_to_date = last is not None and last.is_up_to_date()
-        # Where only files were added, or the queries or the scoring changed, the training gradients still hold.
-        self._reusable = last.train.folder if last and not config.model.fit_head else None
+        # The training runs still hold if files or checkpoints were added, or the queries or the scoring changed.
+        self._reusable = last.checkpoints if last and not config.model.fit_head else []
         self._starts_over = False
         if last is not None and self.up_to_date:
             self.valuation = last
@@ -70,8 +70,9 @@ class Series:
         log.info("Working on version %d.", self.number)
         if self._starts_over:  # an interrupted version of another job is of no use
             files.delete_version(path)
-        if self._reusable and not self.valuation.train.plan.manifest.parts:
-            files.copy_run(self._reusable, Folder(join(path, "train")))
+        for earlier, checkpoint in zip(self._reusable, self.valuation.checkpoints):
+            if earlier.train.folder.exists(MANIFEST) and not checkpoint.train.plan.manifest.parts:
+                files.copy_run(earlier.train.folder, checkpoint.train.folder)
         if self._starts_over or self._reusable:
             self.valuation = self._valuation(self.number)
         self.valuation.extract(show)

@@ -58,9 +58,8 @@ def learning_rates(checkpoints: list[SavedModel]) -> list[float]:
         recent = [entry["learning_rate"] for entry in logged if entry["step"] > since]
         rates.append(fmean(recent) if recent else SavedOptimizer(checkpoint.model).learning_rate)
         since = step
-    return (
-        rates if any(rates) else [1.0] * len(rates)
-    )  # a schedule that ends at zero leaves that in its last checkpoint
+    # A schedule that ends at zero leaves that rate in its last checkpoint, which may be the only one.
+    return rates if any(rates) else [1.0] * len(rates)
 
 
 def _expanded(entry: str) -> list[str]:
