@@ -30,6 +30,7 @@ def _check(job: EitherJob) -> None:
     source = open_source(job.data, data_needs(job.model, job.task))
     source.files()
     task = Task(load(job.model, job.task), job.task, job.data, source.describe())
+    source.splitter = task.collator
     layout = Layout.select(task.model, job.gradient.patterns, job.gradient.exclude, job.gradient.last)
     task.check(source.head())
     batch = _usable_samples(source, task)

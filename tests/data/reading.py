@@ -54,7 +54,7 @@ def samples(path, numbers=(), shard_rows=2, needs=None, order=iter, **keys):
             for row in range(len(rows)):
                 problem = rows.problems.get(row)
                 found.append(problem[1] if problem else {name: column[row] for name, column in columns.items()})
-    assert len(found) == source.count()
+    assert len(found) == source.facts.rows
     return found
 
 

@@ -27,9 +27,11 @@ class Job:
     def __init__(self, model, data, task=None, extra=(), device="cpu"):
         model, data, task = ModelConfig(**{"dtype": "float64"} | model), DataConfig(**data), TaskConfig(**task or {})
         driver = open_source(data, data_needs(model, task))
-        self.facts, self.shards, self.extra = driver.describe(), driver.plan(1000), extra
+        self.facts, self.extra = driver.describe(), extra
         self.source = open_source(data, facts=self.facts)
         self.task = Task(load(model, task, device), task, data, self.facts, extra)
+        driver.splitter = self.source.splitter = self.task.collator
+        self.shards = driver.plan(1000)
         self.task.check(driver.head())
         self.model = self.task.model
 

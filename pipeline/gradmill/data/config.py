@@ -9,6 +9,7 @@ from typing import Any
 from gradmill.errors import Refusal, suggest
 
 FORMATS = ("parquet", "arrow", "csv", "tsv", "jsonl", "text", "npy", "npz", "images")
+DOCUMENT = "document"  # the column that `data.truncate=split` adds to the output
 
 
 @dataclass
@@ -25,7 +26,7 @@ class DataConfig:
     transform: Any = None  # a function, or its dotted name, from one sample's dict to another
     collate: Any = None  # a function, or its dotted name, from a list of samples to a batch
     max_length: int | None = None  # in tokens; by default the model's limit
-    truncate: str = "end"  # what a longer sample loses: end | start; or none, which gives it a status
+    truncate: str = "end"  # what a longer sample loses: end | start; none gives it a status, and split several rows
     add_eos: bool = False  # causal_lm: append the end-of-text token to each text or completion
     keep: list[str] = field(default_factory=list)  # columns copied to the output
     empty_as_nan: bool = False  # pass empty input cells on as NaN, instead of giving their rows a status
@@ -45,6 +46,15 @@ class DataConfig:
         """Whether the user's code gets every column, and makes the columns that `input` and `target` name."""
         return bool(self.transform) or (bool(self.collate) and self.build is None)
 
+    @property
+    def splits_documents(self) -> bool:
+        return self.truncate == "split"
+
+    @property
+    def kept_columns(self) -> list[str]:
+        """The columns that go from the data to the output."""
+        return [DOCUMENT, *self.keep] if self.splits_documents else self.keep
+
     def validate(self) -> None:
         if (self.path is None) == (self.build is None):
             raise Refusal("Set either data.path (a file, folder, glob or URI) or data.build, and not both.")
@@ -57,10 +67,12 @@ class DataConfig:
             if getattr(self, key) is not None:
                 raise Refusal(f"data.template makes the input, so data.{key} cannot be set too.")
         check_choice("data.on_change", self.on_change, ("refuse", "update"))
-        check_choice("data.truncate", self.truncate, ("end", "start", "none"))
+        check_choice("data.truncate", self.truncate, ("end", "start", "none", "split"))
         check_choice("data.format", self.format, FORMATS)
         check_choice("data.decimal", self.decimal, ("point", "comma"))
         self._validate_columns()
+        if self.splits_documents and DOCUMENT in [str(name).lower() for name in self.keep]:
+            raise Refusal(f"data.truncate=split writes the column {DOCUMENT} itself. Leave it out of data.keep.")
         if self.shape is not None and (self.shape.count(-1) > 1 or any(n < 1 and n != -1 for n in self.shape)):
             raise Refusal(f"data.shape is {self.shape}: its sizes must be positive, with at most one -1.")
         if self.max_length is not None and self.max_length < 1:

@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
+class Pieces(NamedTuple):
+    """Which rows a span gives, if `data.truncate=split` cuts its documents into `total` pieces."""
+
+    first: int
+    rows: int
+    total: int
+
+
 class Span(NamedTuple):
     """Consecutive rows of one file."""
 
@@ -14,6 +22,11 @@ class Span(NamedTuple):
     rows: int
     entry: tuple[int, int] = (0, 0)  # the last row at or before `start` where reading can begin, and its offset
     dialect: dict[str, Any] | None = None  # how a text file is written
+    pieces: Pieces | None = None
+
+    @property
+    def output_rows(self) -> int:
+        return self.pieces.rows if self.pieces else self.rows
 
     @property
     def is_spelled(self) -> bool:
@@ -29,7 +42,12 @@ class Shard:
 
     @property
     def rows(self) -> int:
-        return sum(span.rows for span in self.spans)
+        return sum(span.output_rows for span in self.spans)
+
+    @property
+    def samples(self) -> int:
+        """The rows of the data that begin in this shard. A document that is split may go on in the next."""
+        return sum(span.rows for span in self.spans if not (span.pieces and span.pieces.first))
 
     @property
     def files(self) -> dict[str, str]:
@@ -40,14 +58,17 @@ class Shard:
         dialects = [span.dialect for span in self.spans]
         if any(dialects):
             stored |= {"dialect": dialects[0]} if len(dialects) == 1 else {"dialects": dialects}
+        if pieces := [list(span.pieces) for span in self.spans if span.pieces]:
+            stored["pieces"] = pieces
         return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
         dialects = stored.get("dialects") or [stored.get("dialect")] * len(stored["spans"])
+        pieces = stored.get("pieces") or [None] * len(stored["spans"])
         spans = (
-            Span(file, mark, start, rows, (row, offset), dialect)
-            for (file, mark, start, rows, row, offset), dialect in zip(stored["spans"], dialects)
+            Span(file, mark, start, rows, (row, offset), dialect, cut and Pieces(*cut))
+            for (file, mark, start, rows, row, offset), dialect, cut in zip(stored["spans"], dialects, pieces)
         )
         return cls(tuple(spans))
 

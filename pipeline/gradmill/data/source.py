@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -32,12 +32,22 @@ from gradmill.targets import as_json
 _LATER_KEYS = ("template", "collate")  # they count only when set, so that the facts of release 0.1's runs stay valid
 
 
+class DocumentSplitter(Protocol):
+    """What `data.truncate=split` needs from a task."""
+
+    def split(self, rows: InputRows) -> dict[int, list[Any]]:
+        """The pieces of each row that can be used. It rejects the others."""
+
+    def text_of(self, piece: Any) -> Any: ...
+
+
 class Source:
     """The driver calls `files`, `describe` and `plan`. A worker is given the facts, and only calls `read`."""
 
     def __init__(self, storage: Storage, config: DataConfig, needs: Needs, facts: Facts | None) -> None:
         self.storage, self.config, self.needs, self._facts = storage, config, needs, facts
         self.reader = ColumnReader(storage, facts)
+        self.splitter: DocumentSplitter | None = None  # is set by whoever has loaded the model
         self._files: dict[str, str] | None = None
 
     @property
@@ -48,8 +58,13 @@ class Source:
     def facts(self) -> Facts:
         return self._facts or self.describe()
 
-    @cached_property
+    @property
     def schema(self) -> pa.Schema:
+        """Of the output's id and kept columns."""
+        return self._stored_schema
+
+    @cached_property
+    def _stored_schema(self) -> pa.Schema:
         return decode_schema(self.facts.schema)
 
     def files(self, known: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -58,15 +73,12 @@ class Source:
             self._files = self.reader.fingerprints(known or {})
         return self._files
 
-    def count(self) -> int:
-        return self.facts.rows
-
     def plan(self, shard_rows: int, files: Iterable[str] | None = None) -> list[Shard]:
         marks = self.files()
         shards = self.storage.plan(shard_rows, marks if files is None else {name: marks[name] for name in files})
         if self.layout == "images":
             return list(shards)
-        tables = groupby(shards, lambda shard: shard.spans[0].file)
+        tables = groupby(self._shards(shards, shard_rows), lambda shard: shard.spans[0].file)
         return list(packed((list(table) for _, table in tables), shard_rows))
 
     def describe(self, previous: Facts | None = None) -> Facts:
@@ -77,37 +89,47 @@ class Source:
         state = json.dumps([settings, asked, self.files(), *self.needs.optional], default=str)
         digest = hashlib.sha256(state.encode()).hexdigest()[:20]
         self._facts = previous if previous and previous.digest == digest else self._settle(previous, digest)
-        self.__dict__.pop("schema", None)
+        self.__dict__.pop("_stored_schema", None)
         return self._facts
 
     def read(self, shard: Shard, window_rows: int = 4096, threads: int = 1) -> Iterator[InputRows]:
         """The shard's rows in order, at most `window_rows` and some 64 MB at a time. `threads` decode the images."""
         tables = [shard] if self.layout == "images" else [Shard((span,)) for span in shard.spans]
-        return windows(chain.from_iterable(self._prepared(table, threads) for table in tables), window_rows)
+        return windows(chain.from_iterable(self._rows(table, threads) for table in tables), window_rows)
 
     def head(self, count: int = 64) -> InputRows:
         """The first rows, from several files if need be."""
         shards = self.storage.plan(count, self.files())
-        return next(windows(chain.from_iterable(map(self._prepared, shards)), count))
+        return next(windows(chain.from_iterable(map(self._rows, shards)), count))
 
     def fetch(self, ids: Iterable[Any]) -> dict[Any, Any]:
         """What a few samples look like before the transform: text, a PIL image, or an array."""
-        wanted = set(ids)
-        found: dict[Any, Any] = {}
-        files = self.files()
+        found = {
+            row.ids[0].as_py(): preview(row, self.config, self.facts, self._decoder(shard))
+            for row, shard in self._find(ids)
+        }
+        return {sample_id: shown for sample_id, shown in found.items() if shown is not None}
+
+    def _find(self, ids: Iterable[Any]) -> Iterator[tuple[InputRows, Shard]]:
+        """The stored row of each id, and a shard that holds it."""
+        wanted, files = set(ids), self.files()
         if self.config.id is None and self.layout == "tables":  # each id names its file
             named = {str(sample_id).rpartition(":")[0] for sample_id in wanted}
             files = {name: mark for name, mark in files.items() if name in named}
         for shard in self.storage.plan(256, files):
-            if len(found) == len(wanted):
+            if not wanted:
                 break
             if self.config.id is None and wanted.isdisjoint(self._default_ids(shard)):
                 continue
             for rows in self._identified(shard):
                 for row, sample_id in enumerate(rows.ids.to_pylist()):
                     if sample_id in wanted:
-                        found[sample_id] = preview(rows[row : row + 1], self.config, self.facts, self._decoder(shard))
-        return {sample_id: shown for sample_id, shown in found.items() if shown is not None}
+                        wanted.remove(sample_id)
+                        yield rows[row : row + 1], shard
+
+    def _shards(self, stored: Iterable[Shard], most: int) -> Iterable[Shard]:
+        """Each stored row is one row of the output, so the storage's shards serve as they are."""
+        return stored
 
     def _default_ids(self, shard: Shard) -> list[Any]:
         if self.layout == "images":
@@ -182,18 +204,21 @@ class Source:
         return partial(images.decode, table=self.storage.table_file(shard), finder=self.reader.finder)
 
     def _identified(self, shard: Shard) -> Iterator[InputRows]:
+        types = self._stored_schema
         for rows in self.reader.read(shard, self.facts.columns, planning=False):
             if self.config.id is not None:
-                kind = self.schema.field(ID).type
+                kind = types.field(ID).type
                 rows.ids = conformed(rows.columns[str(self.config.id)], kind, shard.spans[0].is_spelled)
-            rows.kept = {name: kept_cells(rows, name, self.schema.field(name).type) for name in self.config.keep}
+            rows.kept = {name: kept_cells(rows, name, types.field(name).type) for name in self.config.keep}
             if self.config.template is not None:
                 Template(self.config.template).fill(rows)
             yield rows
 
-    def _prepared(self, shard: Shard, threads: int = 1) -> Iterator[InputRows]:
+    def _rows(self, shard: Shard, threads: int = 1) -> Iterator[InputRows]:
         for rows in self._identified(shard):
-            if self.config.remakes_samples or self.facts.images:
-                yield from self._preparation(rows, self.facts, self._decoder(shard), threads)
-            else:
-                yield rows
+            yield from self._prepared(rows, shard, threads)
+
+    def _prepared(self, rows: InputRows, shard: Shard, threads: int = 1) -> Iterable[InputRows]:
+        if self.config.remakes_samples or self.facts.images:
+            return self._preparation(rows, self.facts, self._decoder(shard), threads)
+        return [rows]

@@ -5,6 +5,7 @@ from gradmill.data.config import DataConfig, Needs
 from gradmill.data.facts import Facts
 from gradmill.data.file_storage import FileStorage
 from gradmill.data.source import Source
+from gradmill.data.split_source import SplitSource
 
 
 def open_source(config: DataConfig, needs: Needs | None = None, facts: Facts | None = None) -> Source:
@@ -12,4 +13,4 @@ def open_source(config: DataConfig, needs: Needs | None = None, facts: Facts | N
     config.validate()
     needs = needs or Needs()
     storage = (FileStorage if config.build is None else BuiltStorage)(config, needs, facts.layout if facts else None)
-    return Source(storage, config, needs, facts)
+    return (SplitSource if config.splits_documents else Source)(storage, config, needs, facts)

@@ -106,10 +106,12 @@ def make_plan(config: ExtractionConfig, folder: Folder, executor: Executor, layo
     layout = layout or (stored.manifest.layout if stored.manifest else [])
     model = executor.ask("loading the model", partial(describe_model, setup, layout))
     setup.names = tuple(entry.name for entry in model.layout)
+    setup.equip_source(executor)
     manifest = stored.continued(_new_manifest(config, source, model), files)
 
     row_bytes = manifest.width * np.dtype(manifest.dtype).itemsize + sizes.SCALAR_BYTES
-    has_work = manifest.parts.keys() != stored.shards.keys() or manifest.rows != facts.rows
+    planned = sum(shard.samples for shard in stored.shards.values())
+    has_work = manifest.parts.keys() != stored.shards.keys() or planned != facts.rows
     batch_rows = None
     if has_work:
         trial = ask_about_rows(executor, setup, "the trial", partial(run_trial, setup, row_bytes))

@@ -59,7 +59,7 @@ class StoredRun:
         self.refuse(identity.model_differences(stored, new))
         unsound = set(stored.damaged(self._entries))
         unsound |= {name for name in stored.parts if revision.is_stale(self.shards[name], files)}
-        allowed = self._config.output.allowed_errors(new.facts["rows"])
+        allowed = self._config.output.allowed_errors(max(new.facts["rows"], stored.rows))
         if not self.finished and stored.statuses.get(Status.ERROR, 0) > allowed:
             unsound |= {name for name, part in stored.parts.items() if Status.ERROR in part.statuses}
         parts = {name: part for name, part in stored.parts.items() if name not in unsound}

@@ -1,5 +1,6 @@
 """What a worker needs to compute an extraction's rows, and how it gets the model and the data from that."""
 
+import logging
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,12 +12,15 @@ from gradmill.data.sources import open_source
 from gradmill.errors import Refusal
 from gradmill.extraction.config import ExtractionConfig
 from gradmill.extraction.faults import DeviceFaults
+from gradmill.stages.executor import Executor
 from gradmill.stages.worker import Worker
 from gradmill.targets import as_json
 from gradmill.tasks import fingerprints
+from gradmill.tasks.batching.collation import Collator
 from gradmill.tasks.models.loading import LoadedModel, load
 from gradmill.tasks.task import Task
 
+log = logging.getLogger(__name__)
 _GRADIENT_PATHS = ("curvature", "optimizer_state")
 
 
@@ -51,9 +55,20 @@ class Setup:
 
         def make() -> tuple[Source, Task]:
             source = self.drivers_source or open_source(config.data, facts=self.facts)
-            return source, Task(loaded, config.task, config.data, self.facts, config.output.extra, self.quiet)
+            task = Task(loaded, config.task, config.data, self.facts, config.output.extra, self.quiet)
+            source.splitter = task.collator
+            return source, task
 
         return worker.keep("task", (id(loaded), config.output.path, self.facts), make)
+
+    def equip_source(self, executor: Executor) -> None:
+        """To count a document's pieces, the driver needs the tokenizer and the model's limit, but not its weights."""
+        if self.config.data.splits_documents and self.drivers_source is not None:
+            self.drivers_source.splitter = executor.ask("loading the tokenizer", self._splitter_on)
+
+    def _splitter_on(self, worker: Worker) -> Collator:
+        config, loaded = self.config, self.model_on(worker)
+        return Collator(config.data, self.facts, config.task, loaded.module, loaded.processor, warn=log.debug)
 
 
 def _absolute(path: Any) -> Any:

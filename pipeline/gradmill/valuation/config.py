@@ -11,7 +11,7 @@ from gradmill.extraction.config import KRONECKER_DAMPING, ExtractionConfig
 from gradmill.extraction.expectations import ExpectConfig
 from gradmill.settings import updated
 from gradmill.tasks.config import LANGUAGE_KINDS
-from gradmill.valuation.decisions.config import EvaluateConfig, SelectConfig
+from gradmill.valuation.decisions.config import EvaluateConfig, SelectConfig, require_whole_samples
 
 METHODS = ("influence", "dot", "cosine", "trak", "kronecker", "less")
 MOMENTS = ("plain", "balanced")
@@ -164,9 +164,10 @@ class ValuationConfig(ExtractionConfig):
         self.evaluate.validate()
         if self.select.is_set:
             self.select.validate()
+            require_whole_samples(self.data)
             self.select.check_columns(self._value_columns())
         query = self.query_data()
-        self.score.check_columns(self.data.keep, query.keep if query else None)
+        self.score.check_columns(self.data.kept_columns, query.kept_columns if query else None)
 
     def _validate_method(self) -> None:
         gradient, method = self.gradient, self.score.method
@@ -196,7 +197,7 @@ class ValuationConfig(ExtractionConfig):
 
     def _value_columns(self) -> list[str]:
         """Those that `values/` will have."""
-        columns = ["loss", "self_influence", *self.data.keep]
+        columns = ["loss", "self_influence", *self.data.kept_columns]
         if self.query:
             columns += ["value", "best_group"] if self.score.query_group else ["value"]
         if self.task.kind == "classification":

@@ -54,11 +54,13 @@ class HeadFit(Output):
         config, self.record = self.config, {}
         source = open_source(config.data, data_needs(config.model, config.task))
         facts = source.describe()
-        self._classes, self._shards = _class_count(facts), source.plan(_SHARD_ROWS)
+        self._classes = _class_count(facts)
         output = replace(config.output, path=self._path, extra=[])
         unfitted = ExtractionConfig(self.model_config(), config.data, config.task, config.gradient, output)
         self._setup = Setup(with_absolute_paths(unfitted), facts, quiet=True, drivers_source=source)
         model = self.executor.ask("loading the model", partial(describe_model, self._setup, []))
+        self._setup.equip_source(self.executor)
+        self._shards = source.plan(_SHARD_ROWS)
         settings = {key: value for key, value in identity.settings_of(unfitted).items() if key != "data.keep"}
         self._key = digest([model.fingerprints, settings, identity.data_fingerprint(self._shards), facts.classes])
         stored = json.loads(self.folder.read(MANIFEST) or b"{}")

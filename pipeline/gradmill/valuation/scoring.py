@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gradmill import __version__, uris
-from gradmill.data.config import DataConfig
+from gradmill.data.source import Source
 from gradmill.errors import DifferentJob, Refusal, RunFailed, listed
 from gradmill.stages.executor import Executor
 from gradmill.stages.output import Claim, Output
@@ -39,7 +39,7 @@ MOST_GROUPS = 1000
 _WORKER_BYTES = 1500 * 10**6
 _MOST_WEIGHTS_IN_A_COLUMN = 100  # scores predicted retraining well at 27, and half as well at 600
 
-Data = tuple[DataConfig, DataConfig | None]  # of the training set and of the queries
+Data = tuple[Source | None, Source | None]  # of the training set and of the queries
 
 
 class Scoring(Output):

@@ -66,7 +66,7 @@ class Valuation:
             checkpoints=[checkpoint.to_score for checkpoint in self.checkpoints],
             output=ScoreOutput(join(self.root, SCORES), output.overwrite, output.shard_rows if runs_model else None),
         )
-        data = self.config.data, self.query.config.data if self.query else None
+        data = self.train.plan.setup.drivers_source, self.query.plan.setup.drivers_source if self.query else None
         models = [checkpoint.fitted_model() for checkpoint in self.checkpoints] if runs_model else []
         return Scoring(scoring, self.executor, data, edition, models)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from torch import nn
 
@@ -11,12 +12,16 @@ from gradmill.data.columns.names import match, require_columns, roles
 from gradmill.data.config import DataConfig, columns_of
 from gradmill.data.facts import Facts
 from gradmill.data.rows import InputRows, Problem, cells
+from gradmill.data.split_source import PIECE
+from gradmill.errors import Refusal
 from gradmill.status import Status
 from gradmill.tasks.batching.batch import TARGET, Fields
 from gradmill.tasks.batching.choices import ChoiceEncoder
 from gradmill.tasks.batching.features import Features
 from gradmill.tasks.batching.pairs import PairEncoder
+from gradmill.tasks.batching.splitting import SplittingEncoder
 from gradmill.tasks.batching.token_columns import token_rows
+from gradmill.tasks.batching.token_ids import Tokens
 from gradmill.tasks.batching.tokens import TokenEncoder
 from gradmill.tasks.config import TEXT_KINDS, TaskConfig, data_needs
 from gradmill.tasks.models.inspection import has_head, is_tokenizer
@@ -42,7 +47,10 @@ class Collator:
         self.has_choices = task.kind == "classification" and has_head(model, "MultipleChoice")
         self._tags_tokens = task.kind == "classification" and has_head(model, "TokenClassification")
         self.tokens: TokenEncoder | None = None
-        if task.kind in TEXT_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
+        if config.splits_documents:
+            self._require_one_text(reads_tokens)
+            self.tokens = SplittingEncoder(config, task, model, tokenizer, warn)
+        elif task.kind in TEXT_KINDS or (reads_tokens and (names_text or not self.needs.all_columns)):
             encoder = PairEncoder if task.kind == "preference" else ChoiceEncoder if self.has_choices else TokenEncoder
             self.tokens = encoder(config, task, model, tokenizer, warn)
         self.outputs: int | None = None  # the model's number of classes, once it has run
@@ -64,6 +72,20 @@ class Collator:
             fields.values[TARGET] = self.features.target(rows, self.target, self.kind, self.outputs)
         return fields
 
+    def split(self, rows: InputRows) -> dict[int, list[Tokens]]:
+        """The pieces of each document that can be used. It rejects the others."""
+        assert isinstance(self.tokens, SplittingEncoder)
+        if not rows.usable():
+            return {}
+        if self.config.transform:
+            self._find_columns(rows)
+        return self.tokens.pieces(rows, token_rows(rows, self.input, self.target, self.kind, beside_ids=True))
+
+    def text_of(self, piece: Tokens) -> str | np.ndarray:
+        """Its ids, if there is no tokenizer."""
+        tokenizer = self.tokens and self.tokens.tokenizer
+        return tokenizer.decode(piece["input_ids"]) if tokenizer else piece["input_ids"]
+
     def input_keys(self, batch: Mapping[str, Any]) -> list[str]:
         if self.tokens is not None:
             return ["input_ids"]
@@ -75,8 +97,24 @@ class Collator:
     def target_keys(self) -> list[str]:
         return columns_of(self.target) if self.needs.all_columns else [TARGET]
 
+    def _require_one_text(self, reads_tokens: bool) -> None:
+        obstacles = {
+            f"task.kind={self.kind}, whose target belongs to the whole input": self.kind in ("seq2seq", "preference"),
+            "a loss that reads the columns by itself": self.needs.all_columns,
+            "a model that chooses among answers": self.has_choices,
+            "a model that tags each token": self._tags_tokens,
+            "a model that reads no tokens": not (reads_tokens or self.kind in TEXT_KINDS),
+        }
+        if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+            raise Refusal(
+                "data.truncate=split is for task.kind=causal_lm, or for a text with one target, and not for "
+                f"{obstacle}. Set it to end, start or none, or split the samples beforehand."
+            )
+
     def _token_fields(self, encoder: TokenEncoder, rows: InputRows) -> Fields:
         """The encoder also gets labels that depend on the tokens: one for each token, or the index of a choice."""
+        if self.config.splits_documents:
+            return encoder.fields_of({row: rows.columns[PIECE][row] for row in rows.usable()}, rows.count)
         labels = None
         if self._tags_tokens or self.has_choices:
             labels = self.features.target(rows, self.target, self.kind, self.outputs)
@@ -87,7 +125,7 @@ class Collator:
 
     def _find_columns(self, rows: InputRows) -> None:
         """Only its result shows which columns a transform makes."""
-        names, place = list(rows.columns), "The result of data.transform"
+        names, place = [name for name in rows.columns if name != PIECE], "The result of data.transform"
         if self.input is None:
             self.input, self.target = roles(self.config, self.needs, names, place)
             require_columns(columns_of([self.input, self.target]), names, place)

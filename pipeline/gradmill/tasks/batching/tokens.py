@@ -1,7 +1,7 @@
 """Text, chat messages and token ids, as the tokens that a model reads and those that count towards its loss."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import nn
@@ -20,6 +20,7 @@ from gradmill.tasks.config import TaskConfig
 from gradmill.tasks.models.inspection import has_head, takes
 
 Row = Mapping[str, Any]  # one sample's cells, by their role
+Encoding = TypeVar("Encoding")
 
 _CHARACTERS_PER_TOKEN = 200  # far more than any token has; a text is cut there first, so that huge ones cost little
 
@@ -51,23 +52,32 @@ class TokenEncoder:
             raise Refusal("data.add_eos needs a tokenizer with an end-of-text token.")
 
     def fields(self, rows: InputRows, by_role: Mapping[int, Row]) -> Fields:
-        samples: dict[int, Tokens] = {}
+        return self.fields_of(self._encode_each(rows, by_role, self._encode), rows.count)
+
+    def fields_of(self, samples: Mapping[int, Tokens], count: int) -> Fields:
+        keys = dict.fromkeys(["input_ids", *(key for sample in samples.values() for key in sample)])
+        values = {key: [samples.get(row, {}).get(key) for row in range(count)] for key in keys}
+        return Fields(values, {key: self._filler(key) for key in keys})
+
+    def _encode_each(
+        self, rows: InputRows, by_role: Mapping[int, Row], encode: Callable[[Row], Encoding]
+    ) -> dict[int, Encoding]:
+        """A row that cannot be encoded is rejected."""
+        samples = {}
         for position, row in by_role.items():
             self._cut = False
             try:
                 for role, value in row.items():
                     if is_null(value):
                         raise ValueError(f"the {role} is empty")
-                samples[position] = self._encode(row)
+                samples[position] = encode(row)
             except Refusal:
                 raise
             except ValueError as error:
                 status = Status.NO_TARGET if isinstance(error, _NothingCounts) else Status.BAD_INPUT
                 rows.reject(position, status, str(error))
             rows.truncated += self._cut
-        keys = dict.fromkeys(["input_ids", *(key for sample in samples.values() for key in sample)])
-        values = {key: [samples.get(row, {}).get(key) for row in range(rows.count)] for key in keys}
-        return Fields(values, {key: self._filler(key) for key in keys})
+        return samples
 
     def _filler(self, key: str) -> int:
         if key.endswith("input_ids"):
@@ -75,6 +85,9 @@ class TokenEncoder:
         return IGNORED if key.endswith((LABELS, TARGET)) else 0
 
     def _encode(self, row: Row) -> Tokens:
+        return self._finished(self._unchecked(row), row)
+
+    def _unchecked(self, row: Row) -> Tokens:
         for name in self.unsupported:
             if name in row:
                 raise Refusal(
@@ -82,11 +95,11 @@ class TokenEncoder:
                     "it on. Drop it in data.transform, or pass it to the model in a task.loss of your own."
                 )
         if self.task.kind == "causal_lm":
-            return self._finished(self._causal(row), row)
+            return self._causal(row)
         tokens = self._source(row)
         if self.task.kind == "seq2seq":
             tokens[DECODER_LABELS] = self._decoder_labels(row["target"])
-        return self._finished(tokens, row)
+        return tokens
 
     def _source(self, row: Row) -> Tokens:
         """The input of a classifier or an encoder, whose special tokens survive truncation."""
@@ -186,7 +199,7 @@ class TokenEncoder:
         return {key: values[kept] for key, values in tokens.items()}
 
     def _exceeds(self, length: int) -> bool:
-        if self.limit is None or length <= self.limit:
+        if self.limit is None or length <= self.limit or self.config.splits_documents:
             return False
         if self.config.truncate == "none":
             raise ValueError(f"the sample has more than {self.limit} tokens, and data.truncate is none")
@@ -196,7 +209,7 @@ class TokenEncoder:
     def _shortened(self, text: str) -> str:
         text.encode()  # a lone surrogate, which JSON can hold, raises a ValueError here rather than in the tokenizer
         most = _CHARACTERS_PER_TOKEN * ((self.limit or len(text)) + 50)
-        if len(text) <= most:
+        if len(text) <= most or self.config.splits_documents:
             return text
         part = text[-most:] if self.config.truncate == "start" else text[:most]
         return part if len(self._tokenizer()(part, verbose=False)["input_ids"]) > 2 * (self.limit or 0) else text

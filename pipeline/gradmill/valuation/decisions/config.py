@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from gradmill.data.config import check_choice
+from gradmill.data.config import DataConfig, check_choice
 from gradmill.errors import Refusal, suggest
 from gradmill.targets import locate
 
@@ -92,3 +92,11 @@ class EvaluateConfig:
             raise Refusal("Set evaluate.train to your function train(ids, seed), as in evaluate.train=my_code.train.")
         if not has_query:
             raise Refusal("evaluate measures the loss of the queries, and there are none. Set query.path.")
+
+
+def require_whole_samples(data: DataConfig) -> None:
+    if data.splits_documents:
+        raise Refusal(
+            "select writes whole rows of the data, and under data.truncate=split the scores are those of their pieces. "
+            "Set score.sum_by=[document], and choose the documents from the table `totals`."
+        )

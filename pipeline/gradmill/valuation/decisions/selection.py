@@ -26,7 +26,7 @@ from gradmill.store.folder import Folder
 from gradmill.store.manifest import MANIFEST
 from gradmill.store.reader import Run
 from gradmill.valuation.decisions.choice import RowQueue, choices
-from gradmill.valuation.decisions.config import SelectConfig
+from gradmill.valuation.decisions.config import SelectConfig, require_whole_samples
 from gradmill.valuation.decisions.source_rows import Chooser, SourceRows
 from gradmill.valuation.folder import SCORES, VALUES
 from gradmill.valuation.history.versions import History
@@ -70,6 +70,7 @@ def select_from(path: uris.Location, config: SelectConfig, data_path: str | None
 
 
 def write_selection(scores: Scores, train: uris.Location, config: SelectConfig, data: DataConfig) -> SelectedRows:
+    require_whole_samples(data)
     run = Run(train)
     if not scores.folder.is_whole() or (
         len(scores.manifest["checkpoints"]) == 1 and not was_scored(scores.manifest, run)

@@ -56,7 +56,8 @@ def _row_question(train: Setup, input: Any, target: Any) -> DataConfig:
         target=targets,
         classes=data.classes or facts.classes,
         **{key: getattr(data, key) for key in ("template", "shape", "categories", "transform", "collate")},
-        **{key: getattr(data, key) for key in ("max_length", "truncate", "add_eos", "empty_as_nan")},
+        truncate="none" if data.splits_documents else data.truncate,  # a question is one row
+        **{key: getattr(data, key) for key in ("max_length", "add_eos", "empty_as_nan")},
     )
 
 

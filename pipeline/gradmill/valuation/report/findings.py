@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gradmill.data.config import DataConfig
+from gradmill.data.source import Source
 from gradmill.store.reader import Run
 from gradmill.tasks.config import TEXT_KINDS
 from gradmill.valuation.folder import DUPLICATES, NEIGHBORS, TOTALS, VALUES, ScoresFolder
@@ -68,7 +68,7 @@ def collect_findings(
     pair: Pair,
     usable_queries: np.ndarray,
     layers: dict[str, float],
-    data: tuple[DataConfig, DataConfig | None] | None,
+    data: tuple[Source | None, Source | None] | None,
     edition: Edition | None = None,
 ) -> Findings:
     valued = pair.query is not None

@@ -34,9 +34,12 @@ class Picture:
 
 
 class Previews:
-    """The scores stand without them, so a failure here is only a notice on the page."""
+    """The scores stand without them, so a failure here is only a notice on the page.
 
-    def __init__(self, run: Run | None, data: DataConfig | None, ids: list[Any]) -> None:
+    `planned` is the source that `value` made the run from. Without it, the run's manifest says where the data is.
+    """
+
+    def __init__(self, run: Run | None, planned: Source | None, ids: list[Any]) -> None:
         self.kept = [] if run is None else run.manifest.keep
         self.predicts = run is not None and {"suggested_label", "confidence"} <= set(added_columns(run))
         self.by_id: dict[Any, str | Picture] = {}
@@ -45,9 +48,13 @@ class Previews:
         if run is None or not ids:
             return
         try:
-            data, facts = data_of(run, data), Facts.from_json(run.manifest.facts)
+            data, facts = data_of(run, planned.config if planned else None), Facts.from_json(run.manifest.facts)
             source = open_source(data, facts=facts)
             _check_unchanged(run, source)
+            if data.splits_documents and planned:
+                source = planned  # it has the tokenizer
+            elif data.splits_documents:
+                self.notice = "Each piece is shown as its whole document. Only `gradmill value` loads the tokenizer."
             self.by_id = {id: preview(found) for id, found in source.fetch(ids).items()}
             target = facts.target or (data.target if data.target in facts.columns else None)
             if target and target not in self.kept:
