@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BASE = {"errors", "status", "schemas", "settings", "spec", "targets", "uris"}
+BASE = {"errors", "status", "schemas", "seeding", "settings", "spec", "targets", "uris"}
 PIPELINE = BASE | {"engine", "data", "store", "tasks", "stages", "extraction", "valuation", "training", "config", "api"}
 # Each part of gradmill, and the other parts that it may import.
 ALLOWED = {
@@ -19,11 +19,12 @@ ALLOWED = {
     "errors": set(),
     "status": set(),
     "schemas": set(),
+    "seeding": set(),
     "settings": {"errors"},
     "spec": {"errors"},
     "targets": {"errors"},
     "uris": {"errors"},
-    "engine": {"errors", "spec", "status"},
+    "engine": {"errors", "seeding", "spec", "status"},
     "data": BASE,
     "store": BASE,
     "tasks": BASE | {"engine", "data"},

@@ -1,5 +1,6 @@
 """Cases that give a wrong number and no error unless the engine is built for them."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,7 +169,7 @@ REFUSED = {
     "mean": (refused(lambda m, b: cross_entropy(m, b).mean()), 'reduction="none"'),
     "divided": (refused(lambda m, b: cross_entropy(m, b) / len(b["y"])), "batch's size"),
     "each_output": (refused(lambda m, b: m(b["x"]).square()), "average over each sample's own outputs"),
-    "random": (refused(lambda m, b: F.dropout(m(b["x"]).exp(), training=True).sum(1) * torch.rand(1)), "random"),
+    "random": (refused(lambda m, b: m(b["x"]).sum(1) * np.random.default_rng().random()), "generator of its own"),
     "ignores": (refused(lambda m, b: IgnoresItsCotangent.apply(m(b["x"]))), "Multiply what its `backward`"),
     "changes": (refused(lambda m, b: ChangesWhatItSaved.apply(m(b["x"]))), "changed in place"),
     "hides": (refused(lambda m, b: HidesItsParameters.apply(m[2], m[0](b["x"])).sum(1)), r"2\.(weight|bias)"),

@@ -13,10 +13,10 @@ from gradmill.data.collate import Collation
 from gradmill.data.columns.names import match, named
 from gradmill.data.columns.numbers import from_tensor
 from gradmill.data.config import DataConfig, columns_of
-from gradmill.data.seeding import seed, seeded
 from gradmill.data.streams import Stream
 from gradmill.data.user_code import columns_in, failure_of, function, graph_refusal, is_graph
 from gradmill.errors import GradmillError, Refusal
+from gradmill.seeding import seed, seeded
 from gradmill.targets import built
 
 Loaded = tuple[Mapping[str, Any], str | None]  # a sample, or why there is none

@@ -14,11 +14,11 @@ from gradmill.data.built import Built
 from gradmill.data.columns.names import match
 from gradmill.data.columns.optional import late_columns
 from gradmill.data.rows import WINDOW_BYTES, InputRows, from_samples, size_of
-from gradmill.data.seeding import seeded
 from gradmill.data.selection import Header
 from gradmill.data.shards import Shard, Span, ranges
 from gradmill.data.storage import Storage
 from gradmill.errors import Refusal, RunFailed
+from gradmill.seeding import seeded
 from gradmill.status import Status
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import numpy as np
 
 from gradmill.data.columns.numbers import from_tensor
 from gradmill.data.rows import is_sequence
-from gradmill.data.seeding import seed
 from gradmill.data.user_code import failure_of, graph_refusal, is_graph, opened
 from gradmill.errors import Refusal
+from gradmill.seeding import seed
 
 Picker = Callable[[Any, int], Any]  # takes one row from a batch
 _GROUP = 8  # samples that are also collated together, to check that this gives the same rows

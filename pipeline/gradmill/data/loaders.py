@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
 
-from gradmill.data.seeding import seeded
 from gradmill.errors import Refusal
+from gradmill.seeding import seeded
 
 _OR_THE_DATASET = "or return the loader's dataset if this does not change the samples."
 

@@ -13,8 +13,8 @@ from gradmill.data.columns.numbers import parse
 from gradmill.data.config import DataConfig
 from gradmill.data.facts import Facts
 from gradmill.data.rows import WINDOW_BYTES, InputRows, cells, from_samples, size_of
-from gradmill.data.seeding import seed, seeded
 from gradmill.data.user_code import columns_in, failure_of, function
+from gradmill.seeding import seed, seeded
 from gradmill.status import Status
 
 _BLOCK_BYTES = WINDOW_BYTES // 4

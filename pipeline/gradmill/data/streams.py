@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gradmill.data.seeding import seed, seeded
 from gradmill.data.user_code import failure_of
 from gradmill.errors import Refusal
+from gradmill.seeding import seed, seeded
 
 MOST_UNSIZED = 1_000_000  # samples of a dataset without a length, which may never end
 _END = object()

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from gradmill.engine import batches
 from gradmill.engine.assembly import Assembly
 from gradmill.engine.checks.audit import Auditor, ClaimedRows
 from gradmill.engine.checks.habits import study
+from gradmill.engine.checks.mixing import MOST_SAMPLES, require_no_mixing
 from gradmill.engine.checks.schedule import AuditSchedule, Extent
 from gradmill.engine.checks.witnesses import signs_of_padding
 from gradmill.engine.chunk import Chunk, differentiate
@@ -82,6 +84,7 @@ class Engine:
         self._met_hooks = False  # in the last call
         self._missing: set[int] | None = None
         self._warned = False
+        self._unmixed = 1  # the most samples that a random loss was seen to keep apart
 
     @property
     def width(self) -> int:
@@ -106,6 +109,7 @@ class Engine:
         self.layout.follow(self.model)
         self._forward.hooks_act &= self._met_hooks
         self._met_hooks = False
+        self._forward.draws.batch_seed = None
         with self._forward.ready(self.layout.parameters):
             self._chunker.use(self._forward.state.devices)
             samples = self._read(batch)
@@ -117,10 +121,13 @@ class Engine:
                     size = 1 if self._forward.one_at_a_time else self._chunker.rows(len(pending), row_elements)
                     again = self._attempt(samples, pending[:size], size * row_elements, rows)
                     work.extendleft([pending] if again is None else [pending[size:], *again])
+            if self._forward.draws.matter and self._unmixed < min(samples.size, MOST_SAMPLES):
+                require_no_mixing(self._forward, samples)
+                self._unmixed = samples.size
             if self._missing and len(self._missing) == len(self.layout) and not self._warned:
                 self._warned = True
                 log.warning("The loss uses none of the selected parameters, or runs under no_grad: its rows are zero.")
-            return rows.result()
+            return replace(rows.result(), seed=self._forward.draws.batch_seed)
 
     def stream(self, loader: Iterable[Any]) -> Iterator[Result]:
         """The results of each batch of a DataLoader in turn."""
@@ -129,6 +136,7 @@ class Engine:
     def audit(self, batch: Any, result: Result | None = None) -> None:
         """Compares the shortest sample, the longest and a random one with plain autograd on each alone."""
         result = result or self(batch)
+        self._forward.draws.batch_seed = result.seed
         rows = [row for row, status in enumerate(result.status) if status == Status.OK]
         with self._forward.ready(self.layout.parameters):
             samples = self._read(batch)
@@ -178,9 +186,10 @@ class Engine:
         count, forward = len(chosen), self._forward
         whole = count == rows.count and isinstance(chosen, range)
         part = (samples if whole else samples.take(chosen)).to(forward.device)
-        with self._chunker.measuring(self.model, elements):
+        was_seeded = forward.draws.occur
+        with self._chunker.measuring(self.model, elements), forward.draws.noticing(forward.state.devices):
             losses = forward(part)
-        if forward.one_at_a_time and count > 1:
+        if (forward.one_at_a_time and count > 1) or forward.draws.occur != was_seeded:
             return [chosen]
         usable = losses.per_sample.detach().isfinite()[None]
         if losses.token_mask is not None:
@@ -232,7 +241,7 @@ class Engine:
         """Keeps track of what is slow or unused."""
         self._missing = chunk.missing if self._missing is None else self._missing & chunk.missing
         reasons = chunk.slow
-        if dependence := self._forward.dependence:
+        if dependence := "the loss draws random numbers" if self._forward.draws.matter else self._forward.dependence:
             reasons = dict.fromkeys(set(range(len(self.layout))) - chunk.missing, dependence)
         named = {self.layout[index].name: why for index, why in reasons.items()}
         if slow := {name: why for name, why in named.items() if name not in self.slow_parameters}:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradmill.engine import batches
+from gradmill.engine.draws import Draws
 from gradmill.engine.hooks import PassHooks
 from gradmill.engine.preparation import Habits, Prepared, prepared
 from gradmill.engine.results import Losses, LossFunction, loss_vector
@@ -36,6 +37,7 @@ class Forward:
         self.selected: Sequence[Tensor] = ()
         self.hooks = PassHooks(one_sample=False)  # of the last pass
         self.hooks_act = False
+        self.draws = Draws()
         self.dependence: str | None = None  # what is known to make a sample depend on its neighbours
         self._preparation = ExitStack()
         self._has_run = False
@@ -49,7 +51,7 @@ class Forward:
 
     @property
     def one_at_a_time(self) -> bool:
-        return self.hooks_act or self.dependence is not None
+        return self.hooks_act or self.draws.matter or self.dependence is not None
 
     @contextmanager
     def ready(self, selected: Sequence[Tensor]) -> Iterator[None]:
@@ -122,7 +124,8 @@ class Forward:
             self.model.eval()
         self.hooks = PassHooks(one_sample=self.hooks_act)
         batch = batches.copied(samples.batch)
-        with _checkpoints_inlined(), self.hooks.noting(self.state.modules), mode:
+        seeding = self.draws.seeding(samples, self.state.devices)
+        with seeding, _checkpoints_inlined(), self.hooks.noting(self.state.modules), mode:
             found = self.loss_fn(self.model, batch)
         losses = found if isinstance(found, Losses) else Losses(found)
         losses.per_sample = loss_vector(losses.per_sample, samples.size)

@@ -40,6 +40,7 @@ class Result:
     error: list[str | None]
     extra: dict[str, list[Tensor | None]] = field(default_factory=dict)
     param_norms: Tensor = field(default_factory=lambda: torch.empty(0))  # [B, parameters], in float64
+    seed: int | None = None  # from which the samples drew their random numbers, if they drew any
 
 
 def loss_vector(losses: object, count: int | None = None) -> Tensor:

@@ -26,6 +26,7 @@ class Samples(NamedTuple):
     batch: Any
     size: int
     columns: frozenset[Path]  # the parts with an entry for each sample; the samples share the rest
+    places: Sequence[int]  # of the samples in the batch that the engine was given
 
     def take(self, rows: Sequence[int]) -> "Samples":
         def pick(part: Any, path: Path) -> Any:
@@ -35,10 +36,10 @@ class Samples(NamedTuple):
                 return part
             return batches.rebuilt(part, lambda key, value: pick(value, (*path, key)))
 
-        return Samples(pick(self.batch, ()), len(rows), self.columns)
+        return Samples(pick(self.batch, ()), len(rows), self.columns, [self.places[row] for row in rows])
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Samples":
-        return Samples(batches.converted(self.batch, device, dtype), self.size, self.columns)
+        return self._replace(batch=batches.converted(self.batch, device, dtype))
 
     def column_values(self) -> Iterator[Any]:
         for path in sorted(self.columns, key=str):
@@ -60,7 +61,7 @@ def readings(batch: Any) -> list[Samples]:
     """Every way in which the batch's parts agree on the number of samples, the likeliest first."""
     if isinstance(batch, torch.utils.data.DataLoader):
         raise Refusal("That is a DataLoader, not a batch. Use `engine.stream(loader)`.")
-    found = [Samples(batch, size, columns) for size, columns in _readings(batch, ()) if size is not None]
+    found = [Samples(batch, size, columns, range(size)) for size, columns in _readings(batch, ()) if size is not None]
     if not found:
         sizes = sorted({len(tensor) for tensor in batches.tensors(batch) if tensor.ndim})
         problem = f"has tensors of {sizes} rows" if sizes else "holds no tensor"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from gradmill.data.samples import seeded
+from gradmill.seeding import seeded
 
 _NUMBERS = 8  # random projections of the outputs
 # The axes of an input that may differ between datasets: none, a sequence's length, or an image's sides.

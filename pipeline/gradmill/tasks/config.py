@@ -23,6 +23,7 @@ class TaskConfig:
     loss: Any = None  # custom, with full control: loss(model, batch) -> one loss per sample
     margin: bool = False  # classification: the loss is TRAK's negative margin, log((1 - p) / p)
     chat_date: str | None = None  # the date for a chat template that writes today's; by default 2025-01-01
+    seed: int = 0  # with a sample's id, it decides the random numbers that the model or the loss draws
     beta: float = 0.1  # preference: DPO's scale of the log-probability ratios
     reference: Any = None  # preference: DPO's reference, as a pretrained model, a checkpoint or a `model` section
 

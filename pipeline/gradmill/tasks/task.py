@@ -88,8 +88,11 @@ class Task:
         dtypes = self._trials.dtypes_for(fields, usable[0])
         floats = [key for key in fields.values if key not in fields.padding and fields.kind(key, usable[0]) == "f"]
         reject_inexact(fields, rows, [key for key in floats if key not in dtypes])
+        ids = rows.ids.to_numpy(zero_copy_only=False)
         for group in groups(fields, rows.usable(), self.budget, self._may_pad):
-            yield group, fields.batch(group, dtypes)
+            batch = fields.batch(group, dtypes)
+            batch.sample_ids, batch.task_seed = ids[group], self.config.seed
+            yield group, batch
 
     def check(self, rows: InputRows) -> None:
         """Runs the model on a few of these rows, and refuses if the config cannot work."""

@@ -17,6 +17,7 @@ from gradmill.data.rows import InputRows
 from gradmill.engine.results import Losses
 from gradmill.engine.state import eager
 from gradmill.errors import Refusal, is_out_of_memory, is_outage
+from gradmill.seeding import seeded
 from gradmill.spec import IGNORED
 from gradmill.targets import explain
 from gradmill.tasks import dtypes
@@ -123,7 +124,7 @@ class Trials:
             lookups = CheckedLookups(batch, self._widths)
             success = None
             try:
-                with torch.set_grad_enabled(self.loss.user is not None), eager():
+                with torch.set_grad_enabled(self.loss.user is not None), eager(), seeded(0, [self.loaded.device]):
                     with lookups:
                         success = Success(row, choice, self.loss.unchecked(self.loaded.module, batch))
                     self._differentiate(success.losses)
@@ -188,7 +189,7 @@ class Trials:
 def trying() -> Iterator[None]:
     """For a trial whose failure only means that the plain, safe way is taken."""
     try:
-        with torch.no_grad(), eager(), CheckedLookups():
+        with torch.no_grad(), eager(), seeded(), CheckedLookups():
             yield
     except Exception as error:
         if _must_propagate(error):

@@ -110,8 +110,9 @@ class Auditor:
         first, second = (reduced(self.reducer, Alone(self.forward, samples, row)) for _ in range(2))
         if row_difference(self.reducer.layout, first, second).error > max(1e-3, self.epsilon):
             return (
-                f"{opening}, and two such runs differ too: the forward pass is random even in eval mode. Make dropout "
-                "follow `self.training`, or put the noise in the data."
+                f"{opening}, and two such runs differ too: the forward pass draws random numbers from a generator of "
+                "its own. Draw them from the default generator of torch, NumPy or Python, which is seeded for each "
+                "sample, or put the noise in the data."
             )
         for name, module in self.forward.model.named_modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradmill.engine import batches
 from gradmill.engine.checks.trace import Trace
+from gradmill.engine.draws import DrawWatch
 from gradmill.engine.forward import Forward, is_machine_error
 from gradmill.engine.graph.graph import leaves
 from gradmill.engine.preparation import Cache, Habits, overrides_modes, own_eval_mode
@@ -34,6 +35,8 @@ class Observation:
     derived: list[Held]  # what the pass stored in the model, computed from selected weights and not from the sample
     cut_off: list[Held]  # those of them that the loss uses, that have no graph, and that the next pass would use too
     constants_used: list[Held]  # what the model held before, and the loss uses
+    draws_occur: bool
+    draws_matter: bool
 
 
 def study(forward: Forward, sample: Samples) -> None:
@@ -43,6 +46,9 @@ def study(forward: Forward, sample: Samples) -> None:
     _learn_modes(forward, sample)
     _learn_caches(forward, sample)
     seen = observe(forward, sample)
+    if seen.draws_matter:  # a library that is imported during the first pass may draw once
+        seen = observe(forward, sample)
+    forward.draws.occur, forward.draws.matter = seen.draws_occur, seen.draws_matter
     _require_no_cut_off_weights(forward, seen)
     forward.dependence = _dependence(forward, seen)
     forward.adopt(replace(forward.habits, written=forward.habits.written | seen.written))
@@ -50,12 +56,18 @@ def study(forward: Forward, sample: Samples) -> None:
 
 
 def observe(forward: Forward, samples: Samples) -> Observation:
+    with forward.draws.studying(forward.state.devices):
+        return _observed(forward, samples)
+
+
+def _observed(forward: Forward, samples: Samples) -> Observation:
     modules, trace = forward.state.modules, Trace(forward.model)
     forward.state.snapshot.restore()
     before = Snapshot(modules, thorough=True)
     try:
-        with trace:
+        with DrawWatch(forward.state.devices) as watch, trace:
             loss = forward.unchecked(samples).per_sample
+        draws = watch.draws_occur, watch.draws_matter
         used = trace.ancestry(loss)
         weights, data = trace.steps(forward.selected), trace.steps(batches.tensors(samples.batch))
         old = {held.tensor for held in before.held}
@@ -75,6 +87,7 @@ def observe(forward: Forward, samples: Samples) -> Observation:
             derived,
             cut_off and _reused(forward, samples, cut_off),
             [held for held in before.held if _is_constant(held.tensor) and trace.steps([held.tensor]) & used],
+            *draws,
         )
     finally:
         trace.undo()

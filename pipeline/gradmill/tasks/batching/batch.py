@@ -1,5 +1,6 @@
 """Batches, and the samples that they are cut from."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,19 +20,34 @@ LENGTHS = "_lengths"  # for each padded key, the rows' own lengths. They stay on
 class Batch(dict[str, Any]):
     """Tensors with one row for each sample. A key that is a number stands for a positional argument."""
 
+    sample_ids = np.zeros(0)
+    task_seed = 0
+
+    @property
+    def draw_seed(self) -> int | None:
+        """Of the random numbers that the loss draws for the first sample."""
+        if not len(self.sample_ids):
+            return None
+        return int.from_bytes(hashlib.sha256(f"{self.task_seed}:{self.sample_ids[0]}".encode()).digest()[:4])
+
     @property
     def row_count(self) -> int:
         return len(next(iter(self.values())))
 
     def select_rows(self, rows: Sequence[int]) -> "Batch":
-        return Batch({key: _selected(value, list(rows)) for key, value in self.items()})
+        chosen = self._with_rows(list(rows))
+        if len(self.sample_ids):
+            chosen.sample_ids, chosen.task_seed = self.sample_ids[list(rows)], self.task_seed
+        return chosen
+
+    def _with_rows(self, rows: list[int]) -> "Batch":
+        return Batch({key: _selected(value, rows) for key, value in self.items()})
 
 
 class PaddedBatch(Batch):
     """Tokens padded on the right. Any selection of rows is padded only as far as its own longest."""
 
-    def select_rows(self, rows: Sequence[int]) -> Batch:
-        rows = list(rows)
+    def _with_rows(self, rows: list[int]) -> Batch:
         chosen = PaddedBatch({key: _selected(value, rows) for key, value in self.items() if key != LENGTHS})
         chosen[LENGTHS] = {key: lengths[rows] for key, lengths in self[LENGTHS].items()}
         for key, lengths in chosen[LENGTHS].items():

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradmill.data.samples import seeded
 from gradmill.errors import Refusal, suggest
+from gradmill.seeding import seeded
 from gradmill.targets import built
 from gradmill.tasks.config import ModelConfig, TaskConfig
 from gradmill.tasks.losses.custom import UserFunction

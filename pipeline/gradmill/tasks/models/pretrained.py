@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradmill.data.samples import seeded
 from gradmill.errors import Refusal, listed
+from gradmill.seeding import seeded
 from gradmill.tasks.models.adapters import Adapter
 from gradmill.tasks.models.config import ModelConfig
 from gradmill.tasks.models.fitted_head import last_linear

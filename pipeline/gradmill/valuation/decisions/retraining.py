@@ -8,10 +8,10 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from gradmill.data.samples import seeded
 from gradmill.data.shards import Shard
 from gradmill.errors import GradmillError, Refusal, is_resource_error
 from gradmill.extraction.setup import Setup
+from gradmill.seeding import seeded
 from gradmill.stages.worker import Worker
 from gradmill.status import Status
 from gradmill.store.reader import Run
@@ -91,7 +91,7 @@ class RetrainingWork:
                 for row in np.flatnonzero(~scored[start : start + len(window)]):
                     window.reject(row, Status.ERROR, "it has no score")
                 for rows, batch in task.batches(window):
-                    with torch.no_grad():
+                    with torch.no_grad(), seeded(batch.draw_seed or 0, [loaded.device]):
                         losses[start + np.array(rows)] = task.loss(model, batch).per_sample.double().numpy(force=True)
                 start += len(window)
                 self._worker.progress(0)

@@ -13,6 +13,7 @@ from gradmill.engine.checks.comparison import tolerance
 from gradmill.engine.layout import Layout
 from gradmill.engine.preparation import Habits, prepared
 from gradmill.errors import is_resource_error
+from gradmill.seeding import seeded
 from gradmill.tasks.batching.batch import DECODER_LABELS, LABELS, Batch, on_device
 from gradmill.tasks.losses.language import LanguageLoss
 from gradmill.tasks.task import Task
@@ -41,7 +42,8 @@ def token_shares(task: Task, layout: Layout, sample: Batch, direction: Sequence[
     batch = on_device(sample, task.device, copy=True)
     # The fused attention kernels, and the fused head, have no second derivative.
     with prepared(task.model, layout.parameters, Habits()), sdpa_kernel(SDPBackend.MATH):
-        losses = LanguageLoss(with_output=False)(task.model, batch)
+        with seeded(sample.draw_seed or 0, {parameter.device for parameter in task.model.parameters()}):
+            losses = LanguageLoss(with_output=False)(task.model, batch)
         assert losses.tokens is not None and losses.token_mask is not None
         parts = losses.tokens[0] / losses.token_mask.sum()
         found = _all_at_once(parts, layout.parameters, direction)
