@@ -12,9 +12,10 @@ from gradmill.uris import redact
 
 from .commands import COMMANDS
 
-_COMMAND_LINES = "\n".join(f"  {name:8} {summary}" for name, (_, summary) in COMMANDS.items())
+_COMMAND_LINES = "\n".join(f"  {name:9} {summary}" for name, (_, summary) in COMMANDS.items())
 USAGE = f"""\
 usage: gradmill COMMAND [CONFIG] [key=value ...] [--multirun] [--cfg job]
+       gradmill ask CONFIG --input TEXT --target TEXT
        gradmill select SCORES --keep 10% --to FILE
        gradmill status RUN [--json]
        gradmill verify RUN [--json]
@@ -24,12 +25,14 @@ Exact per-sample gradients of any PyTorch model, as Parquet tables.
 commands:
 {_COMMAND_LINES}
 
-CONFIG is a YAML file, or the name of a packaged one; with none, the digits example runs.
+CONFIG is a YAML file, or a packaged one: causal_lm, images or text_classifier. With none, the digits example runs.
 Exit codes: 0 done; 1 failed or interrupted, and the same command resumes; 2 refused before any work;
 3 finished, and an expectation failed; 75 another run holds the output folder."""
 
 
 class _AboveTheBar(logging.Handler):
+    """Prints log lines without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
@@ -71,18 +74,18 @@ def _run(command: str, argv: list[str]) -> int:
             raise Refusal(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
         getattr(import_module(f"gradmill.jobs.commands.{COMMANDS[command][0]}"), command)(argv)
     except GradmillError as error:
-        report(f"gradmill: {error}")
+        _report(f"gradmill: {error}")
         return error.exit_code
     except KeyboardInterrupt:
-        report("gradmill: Interrupted. What is finished is kept, and the same command resumes.")
+        _report("gradmill: Interrupted. What is finished is kept, and the same command resumes.")
         return 1
     except Exception:
-        report(traceback.format_exc())
+        _report(traceback.format_exc())
         return 1
     return 0
 
 
-def report(message: str) -> None:
+def _report(message: str) -> None:
     print(redact(message), file=sys.stderr)
 
 

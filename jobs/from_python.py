@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from gradmill.targets import LIVE, as_json, live_objects
@@ -18,7 +18,14 @@ def job_in(file: Location, kind: type, sections: dict[str, dict[str, Any]]) -> I
     """The file's job. The caller's `sections` are set first, since the file's interpolations may use them."""
     from omegaconf import OmegaConf
 
-    from .configuration.compose import applied, compose, environment, find_config, own_hydra, to_dataclass
+    from .configuration.compose import (
+        compose,
+        environment_set,
+        find_config,
+        own_hydra,
+        to_dataclass,
+        wanted_environment,
+    )
 
     path = find_config(os.fspath(file))
     with user_code.importable(path.parent):
@@ -26,19 +33,23 @@ def job_in(file: Location, kind: type, sections: dict[str, dict[str, Any]]) -> I
             config = compose(kind, path, [])
             for section, keys in sections.items():
                 for key, value in keys.items():
-                    plain = None if key == "build" else as_json(value)
-                    OmegaConf.update(
-                        config, f"{section}.{key}", None if plain == LIVE else plain, merge=False, force_add=True
-                    )
-            job, variables = to_dataclass(kind, config), environment()
+                    OmegaConf.update(config, f"{section}.{key}", _plain(key, value), merge=False, force_add=True)
+            job, variables = to_dataclass(kind, config), wanted_environment()
         job.output.path = job.output.path or f"runs/{path.stem}"
-        with applied(variables, job):
+        with environment_set(variables, job):
             yield job
+
+
+def _plain(key: str, value: object) -> Any:
+    """A config cannot hold a Python object, so None stands in for it until the caller puts it back."""
+    plain = None if key == "build" else as_json(value)
+    return None if plain == LIVE else plain
 
 
 @contextmanager
 def pool_for(job: Any) -> Iterator[RayPool]:
-    with ExitStack() as stack:
-        stack.callback(connection.disconnect)
-        stack.enter_context(user_code.of_caller())
-        yield stack.enter_context(closing(RayPool(job.cluster, with_bar=True, live=live_objects(job))))
+    try:
+        with user_code.of_caller(), closing(RayPool(job.cluster, with_bar=True, live=live_objects(job))) as pool:
+            yield pool
+    finally:
+        connection.disconnect()

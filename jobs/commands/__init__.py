@@ -1,9 +1,9 @@
 """The subcommands of `gradmill`."""
 
-# Each command's module, which has a function of the command's name and is imported only when it runs; and its job.
+# Each command's module and summary. The module has a function of the command's name, and is imported only when it runs.
 COMMANDS = {
     "extract": ("run", "write the per-sample gradients of a model to Parquet"),
-    "plan": ("run", "list what `extract` would do: parameters, rows, shards and the output's size"),
+    "plan": ("run", "show what `extract` or `value` would do: the parameters, rows, time and output's size"),
     "check": ("check", "compare a few samples' gradients with finite differences"),
     "score": ("run", "value the samples of a finished run"),
     "value": ("run", "extract a training set and a query set, then score"),

@@ -25,18 +25,20 @@ def extract(argv: list[str]) -> None:
 
 def plan(argv: list[str]) -> None:
     def steps(job: EitherJob, executor: Executor) -> None:
-        from gradmill.extraction.summary import describe_plan
+        from gradmill.extraction.summary import describe_parameters, describe_plan
         from gradmill.valuation.job import ValuationJob
         from gradmill.valuation.methods.whitened import extraction_for
 
         valuation = ValuationJob(job, executor).valuation if job.is_valuation else None
-        for extraction in valuation.extractions if valuation else [extraction_for(job, executor).planned()]:
-            print(describe_plan(extraction.plan), flush=True)
+        extractions = valuation.extractions if valuation else [extraction_for(job, executor).planned()]
+        print(describe_parameters(extractions[0].plan))
+        for extraction in extractions:
+            print(f"\n{describe_plan(extraction.plan)}", flush=True)
             extraction.plan.check_room()
             print(*extraction.estimate(), sep="\n", flush=True)
-        for line in valuation.describe_scoring() if valuation else ():
-            print(line)
         if valuation:
+            if scoring := valuation.describe_scoring():
+                print("", *scoring, sep="\n")
             valuation.check_room()
 
     launch("plan", EitherJob, with_executor(steps), argv, example="digits")

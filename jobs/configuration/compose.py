@@ -93,18 +93,16 @@ def compose(schema: type, path: Path | None, overrides: list[str], number: int =
     own = content.get("defaults") or []
     if not isinstance(own, list):
         raise Refusal(f"In {path}, `defaults` must be a list, such as [base, {{cluster: existing}}].")
-    last = [
-        entry for entry in own if isinstance(entry, dict) and any(str(key).startswith("override ") for key in entry)
-    ]
-    listed = [entry for entry in own if entry not in last] + ([] if "_self_" in own else ["_self_"])
+    overriding = [entry for entry in own if _overrides_group(entry)]  # Hydra wants these last
+    listed = [entry for entry in own if entry not in overriding] + ([] if "_self_" in own else ["_self_"])
     settings = dict(content.get("hydra") or {})
     settings["searchpath"] = [*settings.get("searchpath", []), f"file://{PACKAGED}"]
-    groups: list[str] = []
+    groups: list[str] = []  # those that an override chooses from, and the file does not name
     folder = path.parent if path else PACKAGED
     name = path.stem if path else "gradmill"
     with hydra.initialize_config_dir(str(folder), job_name=name, version_base=None), words.used_by_hydra():
         while True:
-            defaults = [_SCHEMA, *({group: None} for group in groups), *listed, *last]
+            defaults = [_SCHEMA, *({group: None} for group in groups), *listed, *overriding]
             try:
                 store.store(_PRIMARY, {**content, "defaults": defaults, "hydra": settings})
                 config = hydra.compose(_PRIMARY, overrides, return_hydra_config=True)
@@ -125,13 +123,17 @@ def compose(schema: type, path: Path | None, overrides: list[str], number: int =
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
-def environment() -> dict[str, str]:
+def _overrides_group(entry: object) -> bool:
+    return isinstance(entry, dict) and any(str(key).startswith("override ") for key in entry)
+
+
+def wanted_environment() -> dict[str, str]:
     """What `hydra.job.env_set` asks for, in the config that was composed last."""
     return {str(name): str(value) for name, value in HydraConfig.get().job.env_set.items()}
 
 
 @contextmanager
-def applied(variables: dict[str, str], job: Any) -> Iterator[None]:
+def environment_set(variables: dict[str, str], job: Any) -> Iterator[None]:
     """Sets environment variables for a job and for its workers."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
@@ -189,7 +191,7 @@ def _describe_key_error(error: OmegaConfBaseException, schema: type) -> str:
     section, _, name = key.rpartition(".")
     if section and not is_dataclass(valid.get(section)) and not is_dataclass(error.object_type):
         return f"{section} has no key {name!r}. To add it, write +{key}=..."
-    if key in ("query", "score"):
+    if key in ("query", "score", "select", "evaluate"):
         return f"The section `{key}` belongs to `gradmill value`. Run that, or take the section out."
     if elsewhere := [other for other in valid if other.rpartition(".")[2] == name]:
         return f"There is no key {key}. Did you mean {', '.join(elsewhere)}?"

@@ -8,18 +8,28 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from gradmill.errors import GradmillError, Refusal
 from gradmill.uris import join, redact, redact_config
 
 from ..commands import COMMANDS
 from . import user_code
-from .compose import applied, compose, environment, find_config, keys_of, parse_override, read_config, to_dataclass
+from .compose import (
+    compose,
+    environment_set,
+    find_config,
+    keys_of,
+    parse_override,
+    read_config,
+    to_dataclass,
+    wanted_environment,
+)
 
 Config = TypeVar("Config")
 Job = tuple[Any, dict[str, str]]  # its config, and the environment variables to set for it
@@ -39,22 +49,36 @@ def launch(
     `schema` is a dataclass with `output.path` and `validate()`. `example` is the config to use when none is named.
     `own` is a parser of the command's own options, and the namespace that receives them.
     """
-    options = _parser(command, [own[0]] if own else []).parse_intermixed_args(argv, own[1] if own else None)
+    own_parser, namespace = own or (None, None)
+    options, unknown = _parser(command, own_parser).parse_known_intermixed_args(argv, namespace)
+    if unknown:
+        raise _unknown_option(command, unknown[0], schema)
     overrides: list[str] = options.arguments
-    named = bool(overrides) and (Path(overrides[0]).is_file() or not re.search("=|^~(?!/)", overrides[0]))
+    named = bool(overrides) and _names_config(overrides[0])
     name = overrides.pop(0) if named else example
     path = find_config(name) if name else None
     with user_code.importable(path.parent) if path and named else nullcontext():
         _run_all(_jobs(schema, path, overrides, options), run)
 
 
+def _names_config(argument: str) -> bool:
+    """Otherwise it is an override: key=value, or ~key."""
+    return Path(argument).is_file() or not re.search("=|^~(?!/)", argument)
+
+
+def _unknown_option(command: str, option: str, schema: type) -> Refusal:
+    """Most other tools take their keys as --key=value."""
+    name = option.lstrip("-").partition("=")[0].replace("-", "_")
+    keys = [key for key, value in keys_of(schema()) if not is_dataclass(value)]
+    matching = [key for key in keys if name in (key, key.rpartition(".")[2]) or key == f"{name}.path"]
+    example = " or ".join(f"{key}=..." for key in matching) or "output.path=runs/first"
+    return Refusal(f"`gradmill {command}` has no option {option}. Keys are set without dashes, as in {example}")
+
+
 def _jobs(schema: type, path: Path | None, overrides: list[str], options: argparse.Namespace) -> list[Job]:
     """With `--cfg` the first job is printed instead, and there are none."""
     settings = read_config(path).get("hydra") or {}
-    multirun = options.multirun or "MULTIRUN" in (
-        settings.get("mode"),
-        *(o.removeprefix("hydra.mode=") for o in overrides),
-    )
+    multirun = options.multirun or settings.get("mode") == "MULTIRUN" or "hydra.mode=MULTIRUN" in overrides
     swept = (settings.get("sweeper") or {}).get("params") or {}
     jobs = _sweep([*(f"{key}={value}" for key, value in swept.items()), *overrides]) if multirun else [(overrides, "")]
 
@@ -62,15 +86,10 @@ def _jobs(schema: type, path: Path | None, overrides: list[str], options: argpar
     for number, (job_overrides, _) in enumerate(jobs):
         composed = compose(schema, path, job_overrides, number)
         if options.cfg:
-            shown = {"job": composed, "hydra": OmegaConf.create({"hydra": HydraConfig.get()})}
-            for part in shown if options.cfg == "all" else [options.cfg]:
-                values = OmegaConf.to_container(
-                    shown[part], resolve=options.resolve and part == "job", enum_to_str=True
-                )
-                print(OmegaConf.to_yaml(redact_config(values)), end="")
+            _print_config(composed, options)
             return []
         configs.append(to_dataclass(schema, composed))
-        environments.append(environment())
+        environments.append(wanted_environment())
     _place_outputs(configs, [folder for _, folder in jobs], default=f"runs/{path.stem if path else 'scores'}")
     for config in configs:
         config.validate()
@@ -79,12 +98,20 @@ def _jobs(schema: type, path: Path | None, overrides: list[str], options: argpar
     return list(zip(configs, environments))
 
 
-def _parser(command: str, parents: list[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+def _print_config(composed: DictConfig, options: argparse.Namespace) -> None:
+    parts = {"job": composed, "hydra": OmegaConf.create({"hydra": HydraConfig.get()})}
+    for name, part in parts.items():
+        if options.cfg in (name, "all"):
+            values = OmegaConf.to_container(part, resolve=options.resolve and name == "job", enum_to_str=True)
+            print(OmegaConf.to_yaml(redact_config(values)), end="")
+
+
+def _parser(command: str, own: argparse.ArgumentParser | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"gradmill {command}",
         usage="%(prog)s [CONFIG] [key=value ...] [options]",
         description=COMMANDS[command][1],
-        parents=parents,
+        parents=[own] if own else [],
     )
     parser.add_argument("arguments", nargs="*", help="a YAML file or a packaged config's name, then Hydra overrides")
     parser.add_argument(
@@ -143,7 +170,7 @@ def _run_all(jobs: list[Job], run: Callable[[Any], object]) -> None:
         if len(jobs) > 1:
             log.info("Job %d of %d: %s", number, len(jobs), redact(config.output.path))
         try:
-            with applied(variables, config):
+            with environment_set(variables, config):
                 run(config)
         except GradmillError as error:
             if len(jobs) == 1:

@@ -22,9 +22,9 @@ class UserCode:
     sources: dict[str, bytes]  # by path within the folder
 
     def install(self) -> None:
-        """On a worker. The folder itself serves while it holds the driver's code, so data beside a module is found."""
+        """On a worker. It imports from the folder itself if that holds the same code, so that data there is found."""
         folder = Path(self.folder)
-        if not all(_holds(folder / name, source) for name, source in self.sources.items()):
+        if not all(_content(folder / name) == source for name, source in self.sources.items()):
             folder = Path(tempfile.mkdtemp(prefix="gradmill-code-"))
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
             for name, source in self.sources.items():
@@ -60,9 +60,9 @@ def collect() -> UserCode | None:
         return None
     files = list(_folder.glob("*.py"))
     for child in _folder.iterdir():
-        if child.name.isidentifier() and (_is_imported(child) or _holds(child / "__init__.py")):
+        if child.name.isidentifier() and (_is_imported(child) or _content(child / "__init__.py") is not None):
             files += child.rglob("*.py")
-    files = [file for file in files if _holds(file)]
+    files = [file for file in files if _content(file) is not None]
     if (size := sum(file.stat().st_size for file in files)) > MOST_BYTES:
         raise Refusal(
             f"{_folder} holds {size // 10**6} MB of Python code, and workers take at most {MOST_BYTES // 10**6} MB. "
@@ -75,9 +75,9 @@ def _is_imported(folder: Path) -> bool:
     return str(folder) in getattr(sys.modules.get(folder.name), "__path__", ())
 
 
-def _holds(file: Path, source: bytes | None = None) -> bool:
-    """Whether the file can be read, and has this content if one is given."""
+def _content(file: Path) -> bytes | None:
+    """None if the file cannot be read."""
     try:
-        return source in (None, file.read_bytes())
+        return file.read_bytes()
     except OSError:
-        return False
+        return None

@@ -49,6 +49,7 @@ class Actor:
         # Arrow's default allocator reserves a gigabyte at once, which would use up a memory cap.
         environment = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
         if embedded:
+            # The embedded Ray has a HOME of its own, and the user's caches and credentials are in the real one.
             environment["HOME"] = os.path.expanduser("~")
         self.allocation = allocation
         self.handle = (
@@ -62,11 +63,11 @@ class Actor:
             )
             .remote()
         )
-        self.call: Any = self.handle.introduce.remote()  # the one that it is working on
+        self.call: Any = self.handle.introduce.remote()  # the remote call that it is working on
         self.node: Node | None = None  # known once it has a place
         self.has_started = False
-        self.item: int | None = None
-        self.rows = 0  # of the current item
+        self.item: int | None = None  # the index of its current item
+        self.rows = 0  # the rows that it has done of that item
         self.last_progress = time.monotonic()
         self._beats = 0
         self._pulse: Any = None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gradmill.stages.config import ClusterConfig
 
-MOST_CPU_WORKERS_A_NODE = 8  # by default: each holds a copy of the model, so beyond this they get more threads
-USABLE_MEMORY = 0.8
+MOST_CPU_WORKERS_A_NODE = 8  # each holds a copy of the model, so by default further cores become threads
+USABLE_MEMORY = 0.8  # the share of a node's memory that its workers plan with
 
 
 @dataclass(frozen=True)

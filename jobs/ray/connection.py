@@ -29,7 +29,7 @@ _TUNING = {
     "RAY_prestart_worker_first_driver": "0",
 }
 _LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie below it, and a socket's path is limited to about 100 bytes
-CALLERS = "the session that the caller has opened"
+CALLERS_SESSION = "the session that the caller has opened"
 
 _connection = contextlib.ExitStack()
 _connected_to: list[str | None] = []
@@ -39,19 +39,16 @@ def resolve_address(address: str | None) -> str | None:
     """None stands for the embedded Ray. A job submitted through Ray's Jobs API uses the cluster it runs on."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized() and not _connected_to:
-        return CALLERS
+        return CALLERS_SESSION
     return address or ("auto" if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None)
 
 
 def connect(address: str | None) -> None:
-    if address == CALLERS or _connected_to == [address]:
+    if address == CALLERS_SESSION or _connected_to == [address]:
         return
     disconnect()
     try:
-        if address is None:
-            _connection.enter_context(_embedded())
-        else:
-            _connection.enter_context(_joined(address))
+        _connection.enter_context(_embedded() if address is None else _joined(address))
     except BaseException:
         disconnect()
         raise

@@ -68,6 +68,7 @@ class Dispatcher:
             return self._lose(
                 actor, Failure("its worker died: killed, out of memory, or lost with its node", died=True)
             )
+        # What the actor was asked follows from how far it has come.
         if actor.node is None:
             self._place(actor, *answer)
         elif actor not in self.joined:  # it was still starting when an earlier stage ended

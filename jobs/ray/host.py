@@ -38,7 +38,7 @@ class Host:
     def __init__(self) -> None:
         self.live: list[object] | None = None
         self.beats = 0  # grows while there is progress
-        self.rows = 0  # of the current item
+        self.rows = 0  # the rows that it has done of the current item
 
     def prepare(self, setup: HostSetup, stage: bytes, threads: int, gpus: float, memory: int) -> str | Failure:
         """Returns where the worker runs, in words."""

@@ -1,17 +1,14 @@
 """Mistakes that a first user makes with a CSV and a model of their own."""
 
-import shlex
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import gradmill
-from gradmill.config import ExtractJob, ValueJob
+from gradmill.config import ExtractJob
 from gradmill.jobs.cli import main
 from gradmill.jobs.configuration.launch import launch
-from tests.docs import blocks
 from tests.extraction.helpers import extract_in_process
 
 CODE = """
@@ -77,15 +74,32 @@ def test_plan_and_check_take_the_config_of_value(folder, capsys):
     (folder / "my.yaml").write_text(CONFIG + "query: {path: train.csv}\n")
     assert main(["plan", "my.yaml"]) == main(["check", "my.yaml"]) == 0
     printed = capsys.readouterr().out
+    assert printed.count("Parameters:") == 1
     assert "runs/my/train" in printed and "runs/my/query" in printed and not (folder / "runs").exists()
     assert main(["extract", "my.yaml"]) == 2 and "gradmill value" in capsys.readouterr().err
 
 
-def test_the_readmes_valuation_command_is_accepted():
-    _, _, config, arguments = shlex.split(blocks("README.md", "bash")[1].splitlines()[1])
-    jobs = []
-    launch("value", ValueJob, jobs.append, [config.removeprefix("CONF="), *arguments.removeprefix("ARGS=").split()])
-    assert jobs[0].query_data().path == "dev.tsv"
+def test_keys_written_as_options_get_their_spelling(capsys):
+    assert main(["extract", "my.yaml", "--workers=2"]) == main(["extract", "my.yaml", "--output", "here"]) == 2
+    printed = capsys.readouterr().err
+    assert "cluster.workers=" in printed and "output.path=" in printed
+
+
+def test_select_and_value_say_what_to_do_with_an_extraction(capsys):
+    extract()
+    assert main(["select", "runs/my", "--keep", "5", "--to", "best.csv"]) == main(["value", "my.yaml"]) == 2
+    printed = capsys.readouterr().err
+    assert "gradmill score train=runs/my" in printed and "needs a folder of its own" in printed
+
+
+def test_a_new_version_warns_once_and_select_says_that_it_failed(folder, caplog):
+    command = ["value", "my.yaml", "cluster.workers=0", "output.history=2"]
+    assert main(command) == 0
+    caplog.clear()
+    assert main([*command, "score.top_k=1", "expect.max_unscored_share=0"]) == 3
+    assert caplog.text.count("free=0, pro=1") == 1
+    assert main(["select", "runs/my", "--by", "loss", "--keep", "5", "--to", "best.csv"]) == 0
+    assert "Version 2 failed an expectation" in caplog.text
 
 
 def test_paths_in_the_wrong_place_get_a_hint(folder, monkeypatch, capsys):

@@ -40,7 +40,6 @@ assert state() == before and not ray.is_initialized()
 """
 CALLERS_SESSION = """
 from gradmill.jobs.ray import connection
-import contextlib
 with connection._embedded():
     import ray
     gradmill.value(**job, query=job["data"], output=output("valued"), cluster={"workers": 1, "gpus_per_worker": 0})

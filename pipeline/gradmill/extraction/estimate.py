@@ -31,7 +31,10 @@ def estimate(setup: Setup, rows: int, row_bytes: int, worker: Worker) -> list[st
         count = min(8 * count, most)
     count, seconds = _timed(maker, count)  # again, since the first window of a size is audited
 
-    place = f"{torch.get_num_threads()} CPU threads" if worker.device == "cpu" else " and ".join(worker.devices)
+    threads = torch.get_num_threads()
+    place = (
+        f"{threads} CPU thread{'s' if threads > 1 else ''}" if worker.device == "cpu" else " and ".join(worker.devices)
+    )
     lines = [
         f"Time:   about {tqdm.format_interval(rows * seconds / count)} for one worker, "
         f"which computed {count / seconds:,.1f} rows a second on {place}"

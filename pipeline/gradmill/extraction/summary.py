@@ -11,7 +11,7 @@ from gradmill.store.health import describe_statuses
 _SHOWN_PARAMETERS = 400
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_parameters(plan: Plan) -> str:
     manifest = plan.manifest
     shown = manifest.layout[:_SHOWN_PARAMETERS]
     margin = max(len(entry.name) for entry in shown)
@@ -21,9 +21,14 @@ def describe_plan(plan: Plan) -> str:
         lines.append(f"  {entry.name:{margin}}  {list(entry.shape)}{aliases}")
     if len(shown) < len(manifest.layout):
         lines.append(f"  and {len(manifest.layout) - len(shown):,} more")
-    lines += parameter_notes(manifest.slow_parameters, manifest.unused_parameters)
+    return "\n".join(lines)
+
+
+def describe_plan(plan: Plan) -> str:
+    manifest = plan.manifest
     size, free = manifest.size + plan.pending_bytes, plan.folder.free_bytes()
-    lines += [
+    lines = [
+        *parameter_notes(manifest.slow_parameters, manifest.unused_parameters),
         f"Form:   {manifest.form}" + (f", {manifest.width:,} {manifest.dtype} a row" if manifest.width else ""),
         f"Rows:   {plan.rows:,}, of which {plan.pending_rows:,} to compute",
         f"Shards: {len(manifest.parts) + len(plan.pending):,}, of which {len(plan.pending):,} to compute",

@@ -23,7 +23,7 @@ Answer = TypeVar("Answer")
 class Executor(ABC):
     """It lives as long as a command. `close` ends its workers."""
 
-    replaces_workers = True  # which a fault on a device calls for
+    replaces_workers = True  # whether it can go on after a fault on a device has spoiled a worker
 
     def __init__(self, cluster: ClusterConfig, with_bar: bool) -> None:
         self.cluster, self.with_bar = cluster, with_bar

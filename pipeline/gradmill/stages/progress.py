@@ -36,15 +36,18 @@ class Progress:
                 self._bar = tqdm(desc=self._title, total=self._total, unit=" rows", smoothing=0.05, dynamic_ncols=True)
 
     def show(self, under_way: int = 0) -> None:
-        """`under_way` is the rows that are done of items that are not."""
+        """`under_way` counts the rows that are done in unfinished items."""
         done = min(self.done + under_way, self._total)
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif self._title and self._started and time.monotonic() - self._logged >= _LOG_SECONDS:
             self._logged = time.monotonic()
             rate = done / self.seconds
-            left = tqdm.format_interval((self._total - done) / rate) if rate else "unknown time"
-            log.info(f"{done:,} of {self._total:,} rows, {rate:,.1f} a second, {left} left")
+            if done:
+                left = tqdm.format_interval((self._total - done) / rate)
+                log.info(f"{done:,} of {self._total:,} rows, {rate:,.1f} a second, {left} left")
+            else:
+                log.info(f"Working on the first of {self._total:,} rows")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -21,7 +21,7 @@ WORK = "_work"
 
 class WorkFolder(Folder):
     def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
-        """Their names, then each in turn, so that a large one is never copied."""
+        """Writes the list of names and then each array in turn, so that a large one is never copied."""
         with self.create(f"{WORK}/{name}") as sink:
             stream = SimpleNamespace(write=sink.write)  # given a real file, NumPy hides why a write failed
             for array in (list(arrays), *arrays.values()):

@@ -10,18 +10,18 @@ from gradmill.stages.progress import Progress, rows_of
 from gradmill.stages.stage import Failure, Stage
 
 log = logging.getLogger(__name__)
-_MOST_GIVEN_UP = 3  # items that have used up their retries; more point to a fault that the rest would meet too
+_MOST_GIVEN_UP = 3  # once this many items have used up their retries, the rest would probably fail too
 
 
 class Schedule:
     def __init__(self, stage: Stage, retries: int, progress: Progress) -> None:
         self.stage, self.retries, self.progress = stage, retries, progress
         self.left = len(stage.items)
-        self.attempts: Counter[int] = Counter()  # the failed ones, by item
+        self.attempts: Counter[int] = Counter()  # how often each item has failed
         self.shrinks = 0  # how often every worker halves its chunks
         self._queue = deque(range(self.left))
-        self._delayed: dict[int, float] = {}  # when each may be tried again
-        self._deaths: Counter[int] = Counter()  # of workers, by item
+        self._delayed: dict[int, float] = {}  # when each failed item may be tried again
+        self._deaths: Counter[int] = Counter()  # how many workers each item has cost
         self._given_up: list[str] = []
         self._too_large: list[str] = []
 

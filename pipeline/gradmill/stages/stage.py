@@ -49,7 +49,7 @@ class Stage:
 
     prepare: Callable[[Worker], Work]
     items: Sequence[Any]  # only those that are still to do
-    record: Callable[[Any, Any], object] = lambda item, result: None  # on the driver, once an item, in any order
+    record: Callable[[Any, Any], object] = lambda item, result: None  # called on the driver, once for each item
     note_retry: Callable[[Any, Failure], object] = lambda item, failure: None
     learn: Callable[[DeviceFault], bool] | None = None  # whether a fault narrows the search for its sample
     title: str | None = None  # for the log; a stage without one shows no progress

@@ -30,7 +30,7 @@ from gradmill.store.steps import Ids, StepRows, checked_ids, joined
 from gradmill.store.writer import PartFormat, PartWriter
 from gradmill.uris import Location
 
-logger = logging.getLogger("gradmill")
+log = logging.getLogger(__name__)
 _PART_BYTES = 128 << 20
 _MOST_HELD_BYTES = 1 << 30  # of rows that wait for a disk to work again
 _RETRY_SECONDS = 1.0
@@ -72,7 +72,7 @@ class Appender:
 
         self._waiting: list[StepRows] = []  # every step that is in no finished part
         self._waiting_bytes = 0
-        self._failed = False  # the latest flush did
+        self._failed = False  # whether the latest flush failed
         self._first_lost_step: int | None = None
         self._closed = False
         self._changed = threading.Condition()  # guards `_waiting`, and wakes the timer
@@ -181,7 +181,7 @@ class Appender:
             except Exception as error:
                 earliest = time.monotonic() + _RETRY_SECONDS
                 if not failed_before:
-                    logger.warning("%s", error)
+                    log.warning("%s", error)
 
     def _due(self) -> float:
         if not self._waiting:

@@ -16,7 +16,7 @@ class OutputConfig:
     path: str | None = None  # a folder or URI; by default runs/<config name>
     shard_rows: int | None = None  # rows in a part; by default chosen from the row's size
     dtype: str = "float32"  # of the stored numbers: float32 | float64
-    extra: list[str] = field(default_factory=list)  # more columns, of EXTRAS and SUMMARIES
+    extra: list[str] = field(default_factory=list)  # more columns, from EXTRAS and SUMMARIES
     compression: str = "none"  # none | snappy | zstd; full gradients behind ReLU shrink to a third, at a cost in speed
     overwrite: bool = False  # start over, deleting what gradmill wrote in the folder and nothing else
     max_error_share: float = 0.05  # the run fails once more than this share of its samples raise an error

@@ -14,7 +14,7 @@ from gradmill import __version__
 from gradmill.errors import Refusal
 from gradmill.store.folder import Folder
 from gradmill.store.manifest import MANIFEST, SUCCESS, digest, now
-from gradmill.store.parts import checksum
+from gradmill.store.parts import CHECKSUM_DIFFERS, checksum
 
 FORMAT = "gradmill-curvature"
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ class CurvatureManifest:
     parameters: list[dict[str, Any]]  # the name and the shape of each
     settings: dict[str, Any]  # all else that decides the fit
     dtype: str
-    rows: int  # that it was fitted on
+    rows: int  # how many samples it was fitted on
     gradmill_version: str = __version__
     created: str = field(default_factory=now)
     files: dict[str, list[Any]] = field(default_factory=dict)  # the bytes and the checksum of each finished file
@@ -73,12 +73,14 @@ class CurvatureFolder(Folder):
 
     def damaged(self) -> dict[str, str]:
         """The finished files that are no longer as they were written, with what is wrong. It reads them whole."""
-        manifest, problems = self.load_manifest(), {}
-        for name, written in manifest.files.items() if manifest else ():
+        if (manifest := self.load_manifest()) is None:
+            return {}
+        problems = {}
+        for name, written in manifest.files.items():
             if not self.exists(name):
                 problems[name] = "is missing"
             elif list(checksum(self, name)) != written:
-                problems[name] = "has changed since it was written: its checksum differs"
+                problems[name] = CHECKSUM_DIFFERS
         return problems
 
     def write_archive(self, name: str, arrays: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -13,7 +13,7 @@ from gradmill.status import Status
 from gradmill.store.folder import Folder
 from gradmill.store.lock import holder
 from gradmill.store.manifest import SUCCESS, Manifest
-from gradmill.store.parts import Part, checksum
+from gradmill.store.parts import CHECKSUM_DIFFERS, Part, checksum
 from gradmill.store.reader import Run, open_part
 from gradmill.uris import Location
 
@@ -63,7 +63,7 @@ class RunStatus:
         lines += [f"  {name} {problem}" for name, problem in list(self.damaged.items())[:_MOST_SHOWN]]
         lines += [f"  {entry['time']} {entry['kind']}: {entry['message']}" for entry in self.incidents[-5:]]
         if self.state in ("stopped", "damaged") and self.kind == "extraction":
-            lines.append("The extraction's own command resumes it.")
+            lines.append("Run the same command again to resume it.")
         return "\n".join(lines)
 
 
@@ -88,7 +88,7 @@ class Verification:
             return f"{self.path}: every part matches the manifest (parts: {self.parts:,}, rows: {self.rows:,}){state}."
         lines = [f"  {name} {problem}" for name, problem in list(self.problems.items())[:_MOST_SHOWN]]
         more = [f"  and {len(self.problems) - _MOST_SHOWN:,} more"] if len(self.problems) > _MOST_SHOWN else []
-        advice = "Delete those files, and the job's own command writes the missing parts again."
+        advice = "Delete those files and run the same job again, which writes the missing parts."
         return "\n".join([f"{self.path} does not match its manifest:", *lines, *more, advice])
 
 
@@ -97,19 +97,23 @@ def status(path: Location) -> RunStatus:
     run = Run(path)
     manifest, writer = run.manifest, holder(run.folder)
     damaged = {} if writer is not None else manifest.damaged(run.entries)
-    whole = "finished" if run.finished else "stopped"
-    statuses = manifest.statuses
+    if writer is not None:
+        state = "running"
+    elif damaged:
+        state = "damaged"
+    else:
+        state = "finished" if run.finished else "stopped"
     return RunStatus(
         path=str(run.folder),
         kind=manifest.kind,
-        state="running" if writer is not None else "damaged" if damaged else whole,
+        state=state,
         rows=manifest.rows,
         total_rows=manifest.facts.get("rows"),
         parts=len(manifest.parts),
         total_parts=len(manifest.parts) + len(manifest.pending),
         bytes=manifest.size,
-        statuses=statuses,
-        failures=manifest.rows - statuses.get(Status.OK, 0),
+        statuses=manifest.statuses,
+        failures=manifest.failures,
         truncated=manifest.truncated,
         retries=manifest.retries,
         out_of_memory_events=manifest.out_of_memory_events,
@@ -141,7 +145,7 @@ def verify(path: Location) -> Verification:
 
 def _fault(run: Run, part: Part) -> str | None:
     if checksum(run.folder, part.name) != (part.bytes, part.xxh3):
-        return "has changed since it was written: its checksum differs"
+        return CHECKSUM_DIFFERS
     with open_part(run.folder, part) as (_, file):
         if file.metadata.num_rows != part.rows:
             return f"has {file.metadata.num_rows:,} rows, not {part.rows:,}"

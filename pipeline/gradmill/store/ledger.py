@@ -19,7 +19,7 @@ from gradmill.store.mean import MEANS, mean_name
 from gradmill.store.parts import Part, position_of, read_note
 from gradmill.uris import redact
 
-logger = logging.getLogger("gradmill")
+log = logging.getLogger(__name__)
 _SAVE_SECONDS = 2.0
 _SAVE_SHARE = 0.02
 _INCIDENTS_KEPT = 20
@@ -34,13 +34,13 @@ class OtherFiles:
 
     @classmethod
     def of(cls, folder: Folder, entries: Mapping[str, fs.FileInfo], manifest: Manifest | None) -> "OtherFiles":
-        survey = cls()
+        others = cls()
         for name in sorted(entries):
             if name.startswith(("_", ".")) or (manifest and (name in manifest.parts or name in manifest.pending)):
                 continue
             ours = entries[name].is_file and position_of(name) is not None and read_note(folder, name) is not None
-            (survey.own if ours else survey.foreign).append(name)
-        return survey
+            (others.own if ours else others.foreign).append(name)
+        return others
 
     def check_foreign(self, folder: Folder, is_run: bool) -> None:
         """Refuses a folder that belongs to something else, or in which a part would replace someone's file."""
@@ -51,7 +51,7 @@ class OtherFiles:
                 f"{folder} holds files that gradmill did not write ({listed(self.foreign)}), and overwrite never "
                 "deletes those. Give an empty or a new folder as the output."
             )
-        logger.warning(
+        log.warning(
             "%s also holds %s. Readers of the whole folder skip only names that start with _ or a dot.",
             folder,
             listed(self.foreign),
@@ -91,7 +91,7 @@ class Ledger:
             try:
                 self.save()
             except Outage as error:
-                logger.warning("%s The parts are safe, and the manifest will be saved later.", error)
+                log.warning("%s The parts are safe, and the manifest will be saved later.", error)
 
     def save(self) -> None:
         self._lock.check()
@@ -108,7 +108,7 @@ class Ledger:
         try:
             self.save()
         except GradmillError as error:  # the parts speak for themselves, and the first error matters more
-            logger.debug("The manifest could not be saved: %s", error)
+            log.debug("The manifest could not be saved: %s", error)
 
     def finish(self) -> None:
         self.folder.delete_drafts()

@@ -66,8 +66,8 @@ class Lock:
             raise RunLocked(f"This run stalled for longer than its lease, and another has taken over {self._folder}.")
 
     def _description(self) -> bytes:
-        holder = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-        return json.dumps(holder).encode()
+        facts = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+        return json.dumps(facts).encode()
 
     def _lock_file(self) -> bool:
         """False where the file system has no locks."""

@@ -101,6 +101,10 @@ class Manifest:
         return dict(sorted(counts.items()))
 
     @property
+    def failures(self) -> int:
+        return sum(part.rows - part.ok for part in self.parts.values())
+
+    @property
     def truncated(self) -> int:
         return sum(part.truncated for part in self.parts.values())
 
@@ -139,9 +143,8 @@ class Manifest:
         }
 
     def to_json(self) -> bytes:
-        statuses = self.statuses
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "rows": self.rows, "statuses": statuses}
-        head |= {"failures": self.rows - statuses.get("ok", 0), "truncated": self.truncated}
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "rows": self.rows, "statuses": self.statuses}
+        head |= {"failures": self.failures, "truncated": self.truncated}
         head |= {item.name: getattr(self, item.name) for item in fields(self) if item.name not in _LISTED}
         names = [item.name for item in fields(Part)]
         listed = {

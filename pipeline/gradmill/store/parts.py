@@ -13,6 +13,7 @@ from gradmill.status import Status
 from gradmill.store.folder import Folder
 
 NOTE_KEY = b"gradmill"
+CHECKSUM_DIFFERS = "has changed since it was written: its checksum differs"
 _NAME = re.compile(r"part-([a-z]?\d{5,}(?:_[a-z]?\d{5,})*)\.parquet")
 Position = tuple[int, ...]  # (3, 1) lies between (3,) and (4,)
 

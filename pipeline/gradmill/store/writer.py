@@ -35,7 +35,7 @@ class PartWriter:
     """The part appears at `commit`. Leaving the `with` block before that leaves nothing behind."""
 
     def __init__(self, folder: Folder, name: str, key: str, form: PartFormat) -> None:
-        self.seconds = 0.0  # that the writer thread has spent
+        self.seconds = 0.0  # the time that the writer thread has spent
         self._folder, self._name, self._key, self._form = folder, name, key, form
         self._statuses: Counter[str] = Counter()
         self._sum = RowSum(form.width) if form.with_mean and form.width else None

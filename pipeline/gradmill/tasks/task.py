@@ -163,7 +163,8 @@ class Task:
             )
 
     def _warn(self, message: str) -> None:
-        if not self.quiet:
+        if not self.quiet and message not in self.loaded.logged:
+            self.loaded.logged.add(message)
             log.warning("%s", message)
 
     def _warn_of_model(self, message: str) -> None:

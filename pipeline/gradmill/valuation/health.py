@@ -38,7 +38,7 @@ class ValuationStatus:
         lines = [f"{self.path}: {self.state}" + (f", version {self.version}" if self.version else "")]
         lines += [f"An expectation failed: {reason}" for reason in self.failed_expectations]
         for version in self.versions[-10:]:
-            notes = {"failed": version.failures, "pruned": not version.kept, "newest": version.version == self.newest}
+            notes = {"failed": version.failures, "pruned": not version.kept, "current": version.version == self.newest}
             marks = "".join(f", {note}" for note, applies in notes.items() if applies)
             lines.append(f"  {version.version}: {version.date}, {version.checkpoint}, {version.rows:,} rows{marks}")
         lines += [f"\n{run}" for run in (self.train, self.query) if run]

@@ -1,5 +1,7 @@
 """Reads a finished folder of scores."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +9,7 @@ import pyarrow as pa
 
 from gradmill import uris
 from gradmill.errors import Refusal
-from gradmill.store.manifest import MANIFEST
+from gradmill.store.manifest import FORMAT, MANIFEST
 from gradmill.valuation.folder import DUPLICATES, NEIGHBORS, REPORT, SCORES, TOTALS, VALUES, ScoresFolder
 from gradmill.valuation.history.versions import History
 
@@ -20,10 +22,18 @@ def open_scores(path: uris.Location) -> "Scores":
     folder = ScoresFolder(path)
     if not folder.exists(MANIFEST):
         folder = ScoresFolder(uris.join(History(path).current_path(), SCORES))
+    if _holds_gradients(folder):
+        raise Refusal(f"{folder} holds gradients, and no scores yet. Run `gradmill score train={folder}` first.")
     manifest = folder.load_manifest()
     if manifest is None or not manifest["finished"]:
         raise Refusal(f"{ScoresFolder(path)} holds no finished scores. Run `gradmill value` or `score` to its end.")
     return Scores(folder, manifest)
+
+
+def _holds_gradients(folder: ScoresFolder) -> bool:
+    with suppress(ValueError, AttributeError):  # `load_manifest` says what else is wrong
+        return json.loads(folder.read(MANIFEST) or b"{}").get("format") == FORMAT
+    return False
 
 
 def left_out(manifest: dict[str, Any]) -> list[str]:

@@ -121,7 +121,10 @@ def root_of(config: ValuationConfig) -> str:
     if not config.output.path:
         raise Refusal("output.path is not set. Give a folder or a URI.")
     if (folder := Folder(config.output.path)).exists(MANIFEST):
-        raise Refusal(f"{folder} is a run itself, and `value` writes three beneath it. Give another output.path.")
+        raise Refusal(
+            f"{folder} already holds the results of `extract` or `score`, and `value` needs a folder of its own. "
+            "Give another output.path."
+        )
     return config.output.path
 
 

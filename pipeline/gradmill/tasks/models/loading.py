@@ -37,6 +37,7 @@ class LoadedModel:
     warnings: list[str] = field(default_factory=list)  # for whoever reads the results; a task's first rows may add one
     reference: nn.Module | None = None  # DPO's frozen model
     has_fitted_head: bool = False  # its classes are the data's own, in their order
+    logged: set[str] = field(default_factory=set)  # the warnings that its tasks have given
 
 
 def load(model: ModelConfig, task: TaskConfig, device: Devices = "cpu", quiet: bool = False) -> LoadedModel:

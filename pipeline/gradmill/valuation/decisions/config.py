@@ -47,7 +47,10 @@ class SelectConfig:
     def check_columns(self, columns: Collection[str]) -> None:
         """`columns` are those of `values/`."""
         if self.by not in columns:
-            raise Refusal("Selecting by value needs a query set. Give one, or select by self_influence or loss.")
+            raise Refusal(
+                "Selecting by value needs a query set. Give one, or select by loss or self_influence, "
+                "as in `--by loss` or select.by=loss."
+            )
         if self.tokens is not None and "tokens" not in columns:
             raise Refusal("A budget of tokens needs the column `tokens`, which `value` writes for a language model.")
         if self.within is not None and self.within not in columns:

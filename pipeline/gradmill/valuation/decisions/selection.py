@@ -1,6 +1,7 @@
 """`select`: writes the chosen rows of the training data, and a list of the others."""
 
 import json
+import logging
 import os
 import posixpath
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ from gradmill.valuation.report.previews import data_of, files_of
 from gradmill.valuation.runs import was_scored
 from gradmill.valuation.scores import Scores, open_scores
 
+log = logging.getLogger(__name__)
+
 DROPPED = ".dropped.csv"  # after the selection's name. It also marks that as something which `select` may replace.
 _COPIES = "_selected.json"  # in a folder of images: the files that `select` put there
 _FORMATS = ("parquet", "jsonl", "csv", "tsv", "text")
@@ -56,6 +59,8 @@ def select_from(path: uris.Location, config: SelectConfig, data_path: str | None
     """For a folder of `value` or of `score`. `data_path` is where the run's data is now, if it has moved."""
     config.validate()
     scores = open_scores(path)
+    if (versions := History(path).versions) and versions[-1].failures:
+        log.warning("Version %d failed an expectation, so these are the scores in %s.", len(versions), scores.folder)
     place = str(path) if scores.folder.path == Folder(path).path else uris.join(History(path).current_path(), SCORES)
     beside = uris.join(_split(place)[0], "train")
     recorded = scores.manifest["checkpoints"][0]["train"]
