@@ -13,9 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradmill
-from gradmill.config import ExtractJob
+from gradmill.config import ExtractJob, ValueJob
 from gradmill.engine.rules import registry
+from gradmill.jobs.cli import main
+from gradmill.jobs.commands import run as commands
 from gradmill.jobs.configuration.launch import launch
+from gradmill.stages.executor import InProcess
 from tests.docs import ROOT, blocks
 from tests.engine.reference import flat, one_hot_loop
 from tests.extraction.helpers import extract_in_process
@@ -45,20 +48,41 @@ def by_loop(model, losses):
     return flat(one_hot_loop(losses, list(model.parameters())))
 
 
-def test_the_readmes_first_config(tmp_path):
+def test_the_readmes_python_runs_as_it_stands():
+    names = run_page("README.md")
+    model = names["model"]
+    expected = by_loop(model, F.cross_entropy(model(names["x"]), names["y"], reduction="none"))
+    np.testing.assert_allclose(names["run"].gradients(), expected[:180], atol=1e-5)
+    torch.testing.assert_close(names["weight_gradients"].flatten(1), expected[:, :24])
+    assert len(names["scores"].values().value) == 180
+
+
+def readme_commands(index):
+    return [shlex.split(line, comments=True)[1:] for line in blocks("README.md", "bash")[index].splitlines()]
+
+
+def test_the_readmes_commands_for_your_own_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "RayPool", InProcess)
     (tmp_path / "my.yaml").write_text(blocks("README.md", "yaml")[0])
     (tmp_path / "my_models.py").write_text("import torch\nNet = lambda width: torch.nn.Linear(3, width)\n")
     model, x, y = nn.Linear(3, 64), torch.randn(20, 3), torch.arange(20)
     torch.save(model.state_dict(), "weights.pt")
-    pd.DataFrame(x.numpy(), columns=["height", "weight", "age"]).assign(label=y.numpy()).to_csv(
-        "train.csv", index=False
-    )
-    extract("my.yaml")
+    table = pd.DataFrame(x.numpy(), columns=["height", "weight", "age"]).assign(label=y.numpy())
+    table.to_csv("train.csv", index=False)
+    table[:5].to_csv("valid.csv", index=False)
+    assert [main(argv) for argv in readme_commands(1)] == [0] * 4
     expected = by_loop(model, F.cross_entropy(model(x), y, reduction="none"))
-    names = run_page("README.md", model=model, x=x, y=y, F=F)
-    np.testing.assert_allclose(np.stack(names["table"].gradient), expected, atol=1e-5)
-    np.testing.assert_allclose(names["run"].gradients(), expected, atol=1e-5)
-    torch.testing.assert_close(names["weight_gradients"].flatten(1), expected[:, : 3 * 64])
+    np.testing.assert_allclose(np.stack(pd.read_parquet("runs/my").gradient), expected, atol=1e-5)
+    worst = gradmill.open_scores("runs/valued").values().value.idxmin()
+    assert pd.read_csv("cleaned.csv").label.tolist() == [row for row in range(20) if row != worst]
+
+
+def test_the_readmes_commands_for_pretrained_models_are_accepted():
+    jobs = []
+    for command, *argv in readme_commands(2):
+        launch(command, {"extract": ExtractJob, "value": ValueJob}[command], jobs.append, argv)
+    assert [job.data.path for job in jobs] == ["photos", "train.tsv", "lines.txt"]
+    assert jobs[1].query_data().path == "dev.tsv"
 
 
 def test_the_python_page():
@@ -114,7 +138,7 @@ def test_the_rule_takes_its_function_off_the_slow_path():
     ("index", "x", "y", "task"),
     [
         (0, [[3, 80.5, 1], [1, 20.25, 2]], [2, 0], ""),
-        (0, [[3, 80.5, 1], [1, 20.25, 2]], [2, 0], blocks("docs/models.md", "yaml")[0]),
+        (0, [[3, 80.5, 1], [1, 20.25, 2]], [2, 0], blocks("docs/models.md", "yaml")[1]),
         (1, [[3, np.log(80.5), 0], [1, np.log(20.25), 0]], [1, 0], ""),
     ],
     ids=["columns", "criterion", "transform"],
