@@ -12,7 +12,7 @@ import gradmill
 from gradmill.engine.engine import Engine
 from gradmill.errors import AuditFailed, Refusal, RunFailed, SampleTooLarge
 from gradmill.extraction import sizes
-from gradmill.extraction.summary import describe_plan
+from gradmill.extraction.summary import describe_parameters, describe_plan
 from gradmill.stages.worker import Worker
 from gradmill.store.health import status
 from gradmill.tasks.task import Task
@@ -250,14 +250,10 @@ def test_the_plan_names_parameters_and_foretells_the_size(tmp_path):
     build = {"_target_": f"{HELPERS}.Net", "width": 200, "spare": True}
     config = changed(job(tmp_path), model__build=build, model__checkpoint=None, output__shard_rows=None)
     planned = plan(config)
-    assert "hidden.weight  [200, 4]" in describe_plan(
-        planned
-    ) and "zero for them: spare.weight, spare.bias" in describe_plan(planned)
-    assert (
-        "Rows:   600" in describe_plan(planned)
-        and "Shards: 3" in describe_plan(planned)
-        and not (tmp_path / "run").exists()
-    )
+    assert "hidden.weight  [200, 4]" in describe_parameters(planned)
+    for line in ("zero for them: spare.weight, spare.bias", "Rows:   600", "Shards: 3"):
+        assert line in describe_plan(planned)
+    assert not (tmp_path / "run").exists()
     extract_in_process(config)
     written = sum(path.stat().st_size for path in (tmp_path / "run").rglob("*"))
     assert planned.pending_bytes == pytest.approx(written, rel=0.01)

@@ -69,7 +69,7 @@ def test_a_disk_that_fails_at_random_loses_nothing(seed, model, tmp_path, monkey
     draw = random.Random(seed)
     monkeypatch.setattr(appender, "GROUP_ROWS", draw.choice([1, 6, 100]))
     monkeypatch.setattr(appender, "_PART_BYTES", draw.choice([5000, 1 << 20]))
-    monkeypatch.setattr(appender.logger, "disabled", True)  # the limit would fail the log's file too
+    monkeypatch.setattr(appender.log, "disabled", True)  # the limit would fail the log's file too
     with Recorder(model, tmp_path, form="full", flush_seconds=draw.choice([0, 0.002, float("inf")])) as recorder:
         for _ in range(15):
             limit = draw.choice([None, 10, FULL_DISK, 3 * FULL_DISK])
@@ -84,7 +84,7 @@ def test_a_disk_that_fails_at_random_loses_nothing(seed, model, tmp_path, monkey
 def test_rows_reach_the_disk_with_no_further_step_even_after_a_failure(model, tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr(appender, "_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(appender.logger, "warning", lambda _, error: warnings.append(str(error)))
+    monkeypatch.setattr(appender.log, "warning", lambda _, error: warnings.append(str(error)))
     with Recorder(model, tmp_path, form="full", flush_seconds=0.05) as recorder:
         take_step(recorder, model)
         wait_until(lambda: status(tmp_path).rows == BATCH)
