@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradmill.engine.backward.backward import Pass, explained
+from gradmill.engine.backward.backward import Pass, explained, gradients_of
 from gradmill.engine.checks.opaque import nothing_hidden, require_readable
 from gradmill.engine.graph.graph import Graph
 from gradmill.engine.graph.separation import Separation, separate
@@ -71,7 +71,8 @@ def differentiate(
         walk = Pass(separation, reduction, alone=True)
         with hooks.watching(graph), nothing_hidden(layout, graph):
             if inputs and separation.entangled:
-                at_input = list(torch.autograd.grad(each.sum(), inputs, retain_graph=True, materialize_grads=True))
+                (whole,) = gradients_of(each, inputs, retain_graph=True)
+                at_input = at_input if whole is None else [whole]
                 inputs = []
             with gradients_set_aside([tensor for tensor in inputs if tensor.is_leaf]), ExitStack() as handles:
                 for tensor in inputs:

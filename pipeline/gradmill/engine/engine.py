@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradmill.engine import batches
 from gradmill.engine.assembly import Assembly
+from gradmill.engine.backward.fallback import StrayGradient
 from gradmill.engine.checks.audit import Auditor, ClaimedRows
 from gradmill.engine.checks.habits import study
 from gradmill.engine.checks.mixing import MOST_SAMPLES, require_no_mixing
@@ -162,6 +163,11 @@ class Engine:
             return self._compute(samples, chosen, elements, rows)
         except HookActs:
             self._forward.hooks_act = self._met_hooks = True
+            return [chosen]
+        except StrayGradient:
+            if len(chosen) == 1:
+                raise
+            self._forward.dependence = "gradient that cannot be traced to a sample"
             return [chosen]
         except Exception as error:
             if isinstance(error, torch.AcceleratorError) or not is_out_of_memory(error):

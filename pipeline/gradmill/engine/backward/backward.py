@@ -13,11 +13,13 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from gradmill.engine import head
 from gradmill.engine.backward import fallback
+from gradmill.engine.backward.batch_norm import batch_norms_mended
 from gradmill.engine.backward.calls import contexts_preserved
 from gradmill.engine.backward.collecting import collect
 from gradmill.engine.backward.pieces import Dense, Piece, formed
 from gradmill.engine.backward.site import Site, Unsupported
-from gradmill.engine.graph.graph import Vertex
+from gradmill.engine.graph.flow import BATCH_NORMS
+from gradmill.engine.graph.graph import Vertex, nodes_below
 from gradmill.engine.graph.separation import Separation
 from gradmill.engine.reduce.reducer import Reduction
 from gradmill.engine.rules import convolution, elementwise, embedding, linear, normalization, recurrent, shared
@@ -49,7 +51,8 @@ class Pass:
         ends = [*[GradientEdge(site.node, 0) for site in self.separation.sites], *also]
         if ends:
             preserved = contexts_preserved(self.separation.graph.functions) if retain_graph else nullcontext()
-            with self.listening(), preserved:
+            nodes = [vertex.node for vertex in self.separation.graph.vertices if vertex.name in BATCH_NORMS]
+            with self.listening(), preserved, batch_norms_mended(nodes):
                 backward(losses, weights, retain_graph=retain_graph, inputs=ends)
 
     @contextmanager
@@ -153,7 +156,7 @@ def backward(losses: Tensor, weights: Tensor | None, **options: object) -> None:
 
 
 def gradients_of(loss: Tensor, targets: Sequence[Tensor], retain_graph: bool) -> Sequence[Tensor | None]:
-    with explained(loss.device):
+    with explained(loss.device), batch_norms_mended(nodes_below(loss)):
         return torch.autograd.grad(loss.sum(), targets, retain_graph=retain_graph, allow_unused=True)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import GraphExecGroup
 
+from gradmill.engine.backward.batch_norm import safe_cotangents
 from gradmill.engine.graph.graph import Vertex
 from gradmill.errors import Refusal
 
@@ -36,7 +37,7 @@ def call(vertex: Vertex, cotangents: Sequence[Tensor | None], arguments: Iterabl
         elif vertex.name in _WANT_SPARSE:
             outputs = _as_tuple(node(*[x if x is None else x.to_sparse() for x in cotangents]))
         else:
-            outputs = _as_tuple(node(*cotangents))
+            outputs = _as_tuple(node(*safe_cotangents(node, cotangents)))
     return {k: _fitted(outputs[k], *vertex.edges[k]) for k in arguments if outputs[k] is not None}
 
 

@@ -17,6 +17,10 @@ from gradmill.errors import Refusal, is_out_of_memory
 Found = dict[int, list[Piece]]
 
 
+class StrayGradient(Refusal):
+    """Gradient arrived where no sample's was expected. A pass over one sample has no such place."""
+
+
 def at_site(site: Site, arguments: Sequence[int], note_slow: Callable[[], None]) -> Found:
     """Each sample's gradients of some arguments, from the cotangent with the other samples' elements zeroed."""
     vertex = site.vertex
@@ -62,14 +66,15 @@ def at_shared(vertex: Vertex, arrived: Found, note_slow: Callable[[], None]) -> 
 
 
 def require_owned(site: Site) -> None:
-    """A backward that is not linear can send gradient to where the probe saw none."""
+    """Gradient can go where the probe saw none: through a backward that is not linear, or as the rounding of a zero."""
     for slot, owners in site.vertex.owners.items():
         if isinstance(owners, ListedOwners) and (given := site.cotangents[slot]) is not None:
             unowned = owners.values == NOBODY
             if unowned.any() and given.where(unowned.to(given.device), 0).nan_to_num(0).any():
-                raise Refusal(
-                    f"Gradient that belongs to no sample reached {site.vertex.name}. A hook or a custom `backward` "
-                    "after it is not linear in the gradient it is given: make it so, or remove it."
+                raise StrayGradient(
+                    f"Gradient that belongs to no sample reached {site.vertex.name}. If a hook or a custom `backward` "
+                    "after it is not linear in the gradient it is given, make it so. Or use gradmill.Engine, which "
+                    "runs such a model one sample at a time."
                 )
 
 

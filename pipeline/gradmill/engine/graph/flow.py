@@ -141,12 +141,19 @@ def _first_axis_of_input(node: Any, argument: int, axis: int, shape: Shape, belo
     return None if axis else MIXES if argument else 0
 
 
-@_follows(
-    "NllLoss NllLoss2D ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention "
-    "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"
-)
+@_follows("NllLoss NllLoss2D")
 def _first_axis(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
     return None if axis else 0
+
+
+@_follows(
+    "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention "
+    "ScaledDotProductCudnnAttention"
+)
+def _attention(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> int | None:
+    # A query gets gradient from its own position alone. A probe can miss a text's first, whose gradient is rounding.
+    is_querys_position = argument == 0 and axis == len(shape) - 2
+    return axis if axis == 0 or is_querys_position else None
 
 
 @_follows("ThnnFusedLstmCell ThnnFusedGruCell")
@@ -195,4 +202,6 @@ def _head(node: Any, argument: int, axis: int, shape: Shape, below: Shape) -> in
 
 
 # These read nothing of the node, so their answers hold for as long as the shapes do.
-BY_SHAPES_ALONE = frozenset([_elementwise, _sliced, _first_axis_of_input, _first_axis, _product, _product_and_sum])
+BY_SHAPES_ALONE = frozenset(
+    [_elementwise, _sliced, _first_axis_of_input, _first_axis, _attention, _product, _product_and_sum]
+)

@@ -126,12 +126,16 @@ class Graph:
 
 def leaves(tensor: Tensor) -> list[Tensor]:
     """Every tensor whose `.grad` a plain backward pass would fill."""
+    return [node.variable for node in nodes_below(tensor) if hasattr(node, "variable")]
+
+
+def nodes_below(tensor: Tensor) -> set[Any]:
     seen, stack = set(), [tensor.grad_fn]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack.extend(child for child, _ in node.next_functions)
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
 
 
 def _refuse_opaque(name: str, leads_to_target: bool) -> None:
