@@ -31,6 +31,8 @@ def loading(what: str) -> Iterator[Any]:
             reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
         elif "weights_only" in str(error):
             reason = "its pickle could run code. Set model.trust_pickle=true if you trust it."
+        elif "'tuple' object has no attribute" in str(error):  # a class that cannot return its loading report
+            reason = "its class cannot say which weights it found. Name its `from_pretrained` in model.build instead."
         raise Refusal(uris.redact(f"Cannot load {what}: {reason}")) from None
     finally:
         settings.set_verbosity(verbosity)
