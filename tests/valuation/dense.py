@@ -33,7 +33,8 @@ def kronecker(train, query, damping=None, balanced=True, fitted=slice(None)):
         right = np.linalg.eigh(np.einsum("n,nij,nik->jk", weights, g[fitted], g[fitted]))[1]
         g, q = left.T @ g @ right, left.T @ q @ right
         moment = np.einsum("n,nij->ij", weights, g[fitted] ** 2) / len(weights)
-        inverse = 1 / (moment + damping * moment.mean())
+        share = np.sqrt(moment.size / max(each[0].size for each in train)) if balanced else 1
+        inverse = share / (moment + damping * moment.mean())
         scores = scores + np.einsum("nij,mij->nm", g * inverse, q)
         own = own + (g**2 * inverse).sum((1, 2))
     return scores, own

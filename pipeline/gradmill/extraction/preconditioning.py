@@ -83,16 +83,25 @@ def load_bases(folder: CurvatureFolder, names: Sequence[str], layout: Layout) ->
 
 def load_rescalings(folder: CurvatureFolder, layout: Layout, damping: float, power: float) -> list[Rescaling]:
     """Each divides by a power of the damped moment: 1 for the inverse curvature, and a half to whiten."""
-    names = [parameter["name"] for parameter in _finished(folder).parameters]
+    manifest = _finished(folder)
+    names = [parameter["name"] for parameter in manifest.parameters]
     with folder.archive(MOMENTS) as stored:
         moments = [stored[array_key(name, "moment")] for name in names]
     sums = [float(moment.sum(dtype=np.float64)) for moment in moments]
     least = _LEAST_MOMENT * sum(sums) / layout.width
+    shares = _shares(layout) if manifest.settings["moment"] == "balanced" else [1.0] * len(layout)
     rescalings = []
     for index, bases in enumerate(load_bases(folder, names, layout)):
         ridge = damping * max(sums[index] / max(moments[index].size, 1), least)
-        rescalings.append(Rescaling(bases, _beside(moments[index], layout, index).add_(ridge).pow_(-power)))
+        damped = _beside(moments[index], layout, index).add_(ridge)
+        rescalings.append(Rescaling(bases, damped.div_(shares[index]).pow_(-power)))
     return rescalings
+
+
+def _shares(layout: Layout) -> list[float]:
+    """Each parameter is whitened as if it were the only one, which overstates the many small ones, such as biases."""
+    largest = max(entry.size for entry in layout)
+    return [(entry.size / largest) ** 0.5 for entry in layout]
 
 
 def _finished(folder: CurvatureFolder) -> CurvatureManifest:
