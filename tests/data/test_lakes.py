@@ -32,26 +32,6 @@ def test_partitions_fields_and_vectors(tmp_path):
     check_lake(tmp_path)
 
 
-@pytest.mark.spark
-def test_a_table_that_spark_wrote(tmp_path):
-    from pyspark.ml.linalg import Vectors
-    from pyspark.sql import Row, SparkSession
-
-    builder = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false")
-    spark = builder.config("spark.driver.host", "127.0.0.1").getOrCreate()
-    vectors = [Vectors.sparse(3, [2], [5.0]), Vectors.dense([1.0, 2.0, 3.0]), None]
-    geo = [Row(lat=0.5, near=Row(town="Ayr")), Row(lat=1.5, near=Row(town="Ayr")), None]
-    names = ["key", "features", "geo", "label", "country", "day"]
-    table = spark.createDataFrame(list(zip(range(3), vectors, geo, [0, 1, 0], COUNTRIES, [7, 7, 8])), names)
-    try:
-        for form in ("parquet", "json"):
-            table.write.save(str(tmp_path / form), form, partitionBy=["country", "day"], ignoreNullFields=False)
-    finally:
-        spark.stop()
-    check_lake(tmp_path / "parquet")
-    check_lake(tmp_path / "json")
-
-
 def test_a_key_or_a_field_is_a_column_only_where_it_is_named(tmp_path):
     saved(tmp_path, '{"geo": {"lat": 1, "lon": 2}}', "_day=3/label=cat/a.jsonl")
     assert driver(tmp_path).describe().columns == driver(tmp_path, input="*").describe().columns == ["geo"]

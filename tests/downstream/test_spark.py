@@ -1,7 +1,10 @@
+"""Every test that needs Spark. They share one JVM, since a process cannot start a second."""
+
 import contextlib
 
 import pytest
 
+from tests.data.test_lakes import COUNTRIES, check_lake
 from tests.downstream.checks import assert_same_rows, assert_snippet_answers, wide_rows
 
 pytestmark = pytest.mark.spark
@@ -38,3 +41,16 @@ def test_a_part_split_between_tasks_gives_each_row_once(spark, tmp_path, monkeyp
 
 def test_the_docs_snippet_gives_a_plain_loops_answers(spark, example, monkeypatch):
     assert_snippet_answers("from pyspark", example, monkeypatch, lambda frame: frame.toArrow().to_pandas())
+
+
+def test_a_table_that_spark_wrote(spark, tmp_path):
+    from pyspark.ml.linalg import Vectors
+    from pyspark.sql import Row
+
+    vectors = [Vectors.sparse(3, [2], [5.0]), Vectors.dense([1.0, 2.0, 3.0]), None]
+    geo = [Row(lat=0.5, near=Row(town="Ayr")), Row(lat=1.5, near=Row(town="Ayr")), None]
+    names = ["key", "features", "geo", "label", "country", "day"]
+    table = spark.createDataFrame(list(zip(range(3), vectors, geo, [0, 1, 0], COUNTRIES, [7, 7, 8])), names)
+    for form in ("parquet", "json"):
+        table.write.save(str(tmp_path / form), form, partitionBy=["country", "day"], ignoreNullFields=False)
+        check_lake(tmp_path / form)
