@@ -63,7 +63,8 @@ def assert_equal_in_float32(table, expected):
 
 def test_every_row_of_the_example_matches_a_plain_loop(example):
     folder, output, _ = example
-    assert output.count("Worker ready") == 2 and "1,797 rows" in output and "a second" in output
+    # The job is short, so the first worker may finish it before the second has started.
+    assert output.count("Worker ready") in (1, 2) and "1,797 rows" in output and "a second" in output
     line = re.search(r"pandas\.read_parquet\(.*\)", output)[0]
     with contextlib.chdir(folder):
         table = eval(line, {"pandas": pd})
