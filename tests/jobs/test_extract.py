@@ -36,7 +36,7 @@ def example(tmp_path_factory):
     script += " && cat /proc/net/snmp /proc/net/snmp6 > counters"
     listeners = set()
     with Process([sys.executable, ROOT / ".ci/loopback", "sh", "-c", script, GRADMILL], cwd=folder) as command:
-        command.wait_for(command.workers)
+        command.wait_for(lambda: len(command.workers()) == 2)
 
         def ended():
             for table in ("tcp", "tcp6"):
